@@ -1,0 +1,90 @@
+//! Object stores. A [`Backend`] makes one attempt at each call; a [`Client`] makes it reliable.
+//!
+//! A backend must give read-after-write and consistent listing. Nothing here uses conditional
+//! writes, because some servers ignore them without saying so.
+
+mod client;
+
+use std::ops::Range;
+use std::time::SystemTime;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures::stream::BoxStream;
+
+pub use client::{Client, RangeReader};
+
+use crate::error::Result;
+
+/// An object's content, in parts so that a pack is never copied into one buffer.
+#[derive(Clone, Debug, Default)]
+pub struct Body(pub Vec<Bytes>);
+
+impl Body {
+    pub fn size(&self) -> u64 {
+        self.0.iter().map(|part| part.len() as u64).sum()
+    }
+}
+
+impl From<Vec<u8>> for Body {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self(vec![bytes.into()])
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Object {
+    /// Relative to the store's root.
+    pub key: String,
+    pub size: u64,
+    /// By the store's clock, and perhaps only to the second.
+    pub modified: SystemTime,
+}
+
+#[derive(Debug, Default)]
+pub struct Page {
+    /// In no particular order.
+    pub objects: Vec<Object>,
+    pub next: Option<String>,
+}
+
+pub struct Download {
+    /// How many bytes `body` yields unless it breaks.
+    pub len: u64,
+    pub body: BoxStream<'static, Result<Bytes>>,
+}
+
+/// Keys are made of `[a-z0-9._-]`, with at most one `/`, and parts of at most 255 bytes.
+///
+/// Failures worth another attempt are marked `transient`. `Kind::NotFound` is kept for the store as
+/// a whole; a missing key is never an error.
+#[async_trait]
+pub trait Backend: Send + Sync {
+    /// The store as users named it, without secrets.
+    fn location(&self) -> String;
+
+    /// The object, or as much of the non-empty `range` as it has, which may be nothing.
+    async fn get(&self, key: &str, range: Option<Range<u64>>) -> Result<Option<Download>>;
+
+    /// Stores all of `body` durably or none of it. A failed call may still land, even later.
+    async fn put(&self, key: &str, body: Body) -> Result<()>;
+
+    async fn stat(&self, key: &str) -> Result<Option<Object>>;
+
+    /// One page of the keys that start with `prefix`, which holds the `/`. A key that exists from
+    /// the first page to the last is listed.
+    async fn list(&self, prefix: &str, page: Option<String>) -> Result<Page>;
+
+    async fn delete(&self, key: &str) -> Result<()>;
+
+    /// Whether the place is absent or holds nothing at all, ours or not.
+    async fn is_empty(&self) -> Result<bool>;
+
+    /// The store's clock, read without leaving anything behind.
+    async fn now(&self) -> Result<SystemTime>;
+
+    /// Removes what writes that were cut off before `before` left outside any key.
+    async fn sweep(&self, _before: SystemTime) -> Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,127 @@
+//! The one error type: what happened, to what, and what to do next.
+
+use std::fmt::Display;
+use std::io;
+use std::path::Path;
+
+use crate::text::shown;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    InvalidInput,
+    NoMatch,
+    NotFound,
+    Denied,
+    Corrupt,
+    Exists,
+    Busy,
+    NoSpace,
+    Unavailable,
+    /// Written by a later release. Apart from `Corrupt` so that nothing repairs or collects it.
+    TooNew,
+    Cancelled,
+}
+
+impl Kind {
+    /// The value of `error_kind` in JSON output.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::InvalidInput => "invalid_input",
+            Self::NoMatch => "no_match",
+            Self::NotFound => "not_found",
+            Self::Denied => "denied",
+            Self::Corrupt => "corrupt",
+            Self::Exists => "exists",
+            Self::Busy => "busy",
+            Self::NoSpace => "no_space",
+            Self::Unavailable | Self::TooNew => "unavailable",
+            Self::Cancelled => "cancelled",
+        }
+    }
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{cause}{}", hint.as_ref().map(|hint| format!("; {hint}")).unwrap_or_default())]
+pub struct Error {
+    pub kind: Kind,
+    /// What happened and to what: lower case, no full stop.
+    pub cause: String,
+    /// The way out, as an instruction.
+    pub hint: Option<String>,
+    /// Whether the same call may succeed if it is simply made again.
+    pub transient: bool,
+}
+
+impl Error {
+    pub fn new(kind: Kind, cause: impl Into<String>) -> Self {
+        Self { kind, cause: cause.into(), hint: None, transient: false }
+    }
+
+    pub fn invalid(cause: impl Into<String>) -> Self {
+        Self::new(Kind::InvalidInput, cause)
+    }
+
+    pub fn corrupt(cause: impl Into<String>) -> Self {
+        Self::new(Kind::Corrupt, cause)
+    }
+
+    pub fn too_new(what: impl Display) -> Self {
+        Self::new(Kind::TooNew, format!("{what} needs a later release")).hint("upgrade onggi")
+    }
+
+    /// A failed file operation. `action` completes "cannot …", as in "read" or "create the folder".
+    pub fn io(action: &str, path: &Path, source: &io::Error) -> Self {
+        use io::ErrorKind as Io;
+        let (kind, hint) = match source.kind() {
+            Io::NotFound | Io::NotADirectory => (Kind::NotFound, "check the path"),
+            Io::PermissionDenied => (Kind::Denied, "check its owner and mode"),
+            Io::ReadOnlyFilesystem => (Kind::Denied, "use a writable volume"),
+            Io::StorageFull | Io::QuotaExceeded | Io::FileTooLarge => {
+                (Kind::NoSpace, "free some space or use a larger volume")
+            }
+            Io::AlreadyExists | Io::DirectoryNotEmpty => (Kind::Exists, "move it out of the way"),
+            Io::InvalidFilename | Io::IsADirectory => (Kind::InvalidInput, "check the path"),
+            _ => (Kind::Unavailable, "check the volume and try again"),
+        };
+        let text = source.to_string();
+        let reason = text.split(" (os error").next().unwrap_or(&text).to_lowercase();
+        Self::new(kind, format!("cannot {action} {}: {reason}", shown(path.display()))).hint(hint)
+    }
+
+    #[must_use]
+    pub fn hint(mut self, hint: impl Into<String>) -> Self {
+        self.hint = Some(hint.into());
+        self
+    }
+
+    /// Names the thing that the cause is about.
+    #[must_use]
+    pub fn about(mut self, subject: impl Display) -> Self {
+        self.cause = format!("{subject}: {}", self.cause);
+        self
+    }
+
+    #[must_use]
+    pub fn transient(mut self) -> Self {
+        self.transient = true;
+        self
+    }
+
+    /// Whether stored bytes are absent or unusable, as opposed to out of reach.
+    pub fn is_damage(&self) -> bool {
+        matches!(self.kind, Kind::NotFound | Kind::Corrupt | Kind::TooNew)
+    }
+}
+
+/// Attaches the action and the path to a failed file operation.
+pub trait IoContext<T> {
+    fn at(self, action: &str, path: &Path) -> Result<T>;
+}
+
+impl<T, E: Into<io::Error>> IoContext<T> for Result<T, E> {
+    fn at(self, action: &str, path: &Path) -> Result<T> {
+        self.map_err(|source| Error::io(action, path, &source.into()))
+    }
+}

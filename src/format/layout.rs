@@ -1,0 +1,154 @@
+//! Choosing a frame's codec from a sample of its bytes, without knowing the file's format.
+
+use std::sync::LazyLock;
+
+use super::planes;
+
+/// How to read bytes as words.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Layout {
+    pub width: usize,
+    /// Bits by which each word is rotated left.
+    pub rotation: u32,
+    /// Bytes before the first whole word.
+    pub phase: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Choice {
+    Raw,
+    Zstd,
+    Planes(Layout),
+    /// The bytes repeat, which entropy does not show: try both and keep the smaller.
+    Either(Layout),
+}
+
+const WINDOW: usize = 256;
+const WINDOWS: usize = 16;
+const SAMPLE: usize = WINDOW * WINDOWS;
+const LANES: usize = 8;
+
+pub fn choose(content: &[u8]) -> Choice {
+    if content.len() < SAMPLE + LANES {
+        return match content.len() {
+            ..WINDOW => Choice::Zstd,
+            len => Choice::Either(best_layout(&content[..len / LANES * LANES]).0),
+        };
+    }
+    // Windows start at multiples of eight, so the sample keeps the frame's phase.
+    let stride = content.len() / WINDOWS / LANES * LANES;
+    let mut sample = [0; SAMPLE];
+    for (n, window) in sample.chunks_exact_mut(WINDOW).enumerate() {
+        window.copy_from_slice(&content[n * stride..][..WINDOW]);
+    }
+    let (layout, bits_per_byte) = best_layout(&sample);
+    if repeats(content, layout.width) {
+        Choice::Either(layout)
+    } else if bits_per_byte > 7.9 {
+        Choice::Raw
+    } else {
+        Choice::Planes(layout)
+    }
+}
+
+/// The layout whose planes have the least entropy, and that entropy.
+fn best_layout(sample: &[u8]) -> (Layout, f32) {
+    // Rotating left by one shifts every byte and brings in the top bit of the byte below it, or of
+    // the word's top byte. Which bytes are on top is seen first, without rotation.
+    let lanes = histograms(sample);
+    let mut width = 1;
+    let mut bits = plane_entropies(&lanes, 1)[0];
+    for wider in [2, 4, 8] {
+        let mean = plane_entropies(&lanes, wider)[..wider].iter().sum::<f32>() / wider as f32;
+        // A margin above the noise of so small a sample.
+        if mean < bits - 0.1 {
+            (width, bits) = (wider, mean);
+        }
+    }
+    let mut best = (Layout { width, rotation: 0, phase: 0 }, bits);
+    if width == 1 {
+        return best;
+    }
+    let mut split = [0; SAMPLE + LANES];
+    let words = (sample.len() - width) / width;
+    let entropies = plane_entropies(&lanes, width);
+    for phase in 0..width {
+        // Only a byte that is skewed, and not constant, can hold an exponent.
+        if !(0.05..7.5).contains(&entropies[(phase + width - 1) % width]) {
+            continue;
+        }
+        let split = &mut split[..words * width];
+        planes::split(&sample[phase..][..split.len()], width, 1, split);
+        let mean = split.chunks_exact(words).map(entropy_of).sum::<f32>() / width as f32;
+        if mean < best.1 - 0.03 {
+            best = (Layout { width, rotation: 1, phase }, mean);
+        }
+    }
+    best
+}
+
+type Histogram = [u16; 256];
+
+fn histograms(sample: &[u8]) -> [Histogram; LANES] {
+    let mut lanes = [[0; 256]; LANES];
+    for row in sample.as_chunks::<LANES>().0 {
+        for (lane, &byte) in lanes.iter_mut().zip(row) {
+            lane[usize::from(byte)] += 1;
+        }
+    }
+    lanes
+}
+
+fn plane_entropies(lanes: &[Histogram; LANES], width: usize) -> [f32; LANES] {
+    let mut entropies = [0.0; LANES];
+    for (plane, bits) in entropies[..width].iter_mut().enumerate() {
+        let mut merged = [0; 256];
+        for lane in lanes.iter().skip(plane).step_by(width) {
+            merged.iter_mut().zip(lane).for_each(|(sum, count)| *sum += count);
+        }
+        *bits = entropy(&merged);
+    }
+    entropies
+}
+
+fn entropy_of(plane: &[u8]) -> f32 {
+    let mut counts = [0; 256];
+    plane.iter().for_each(|&byte| counts[usize::from(byte)] += 1);
+    entropy(&counts)
+}
+
+/// Bits per byte, with the Miller-Madow correction so that small samples do not look skewed.
+fn entropy(counts: &Histogram) -> f32 {
+    static N_LOG_N: LazyLock<Vec<f32>> = LazyLock::new(|| {
+        (0..=SAMPLE + LANES).map(|n| n as f32 * (n.max(1) as f32).log2()).collect()
+    });
+    let n_log_n = &*N_LOG_N;
+    let (mut total, mut seen, mut sum) = (0, 0u16, 0.0);
+    for &count in counts {
+        total += usize::from(count);
+        seen += u16::from(count > 0);
+        sum += n_log_n[usize::from(count)];
+    }
+    let correction = f32::from(seen.saturating_sub(1)) / (2.0 * std::f32::consts::LN_2);
+    (n_log_n[total] - sum + correction) / total.max(1) as f32
+}
+
+/// Whether short runs of bytes recur in the frame, as they do in text, graphs and tables.
+fn repeats(content: &[u8], width: usize) -> bool {
+    const PROBES: usize = 2048;
+    if width == 1 && content[..SAMPLE].is_ascii() {
+        return true;
+    }
+    // An odd stride reaches every alignment, and probes from all over the frame find far repeats.
+    let stride = ((content.len() - 8) / PROBES).max(1) | 1;
+    let mut seen = [0u32; 2 * PROBES];
+    let mut hits = 0;
+    for start in (0..content.len() - 8).step_by(stride) {
+        let run = u64::from_le_bytes(std::array::from_fn(|i| content[start + i]));
+        let hash = (run ^ 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let (slot, tag) = (&mut seen[(hash >> 52) as usize], (hash >> 20) as u32 | 1);
+        hits += usize::from(*slot == tag);
+        *slot = tag;
+    }
+    hits > PROBES / 256
+}

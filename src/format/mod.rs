@@ -1,0 +1,15 @@
+//! The stored formats: pure, versioned, and bounded against whatever bytes they are given.
+//!
+//! docs/format.md specifies them.
+
+pub mod codec;
+pub mod index;
+pub mod intervals;
+mod layout;
+pub mod manifest;
+pub mod pack;
+mod planes;
+pub mod recipe;
+pub mod record;
+pub mod span;
+pub mod wire;

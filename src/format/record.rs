@@ -1,0 +1,109 @@
+//! A record: a manifest followed by its recipe, each readable and checked without the other.
+
+use std::sync::Arc;
+
+use super::codec::{compress_plain, decompress_plain};
+use super::manifest::{MAX_MANIFEST_BYTES, Manifest};
+use super::recipe::Recipe;
+use super::wire::{Magic, Reader, Writer, malformed};
+use crate::digest::Digest;
+use crate::error::{Error, Result};
+
+pub const MAX_RECORD_BYTES: u64 = 2 * MAX_SECTION_BYTES as u64 + 128;
+const MAX_SECTION_BYTES: usize = MAX_MANIFEST_BYTES;
+/// Keeps what a section can make a reader allocate in proportion to what is really stored.
+const MAX_EXPANSION: usize = 32;
+const MANIFEST_MAGIC: Magic = b"ONGGIMAN";
+const RECIPE_MAGIC: Magic = b"ONGGIRCP";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Record {
+    pub manifest: Arc<Manifest>,
+    pub recipe: Recipe,
+}
+
+pub struct EncodedRecord {
+    pub bytes: Vec<u8>,
+    /// How many of the bytes [`decode_manifest`] needs.
+    pub manifest_len: u32,
+}
+
+impl Record {
+    pub fn digest(&self) -> Digest {
+        self.manifest.digest()
+    }
+
+    pub fn encode(&self) -> Result<EncodedRecord> {
+        let recipe = self.recipe.encode();
+        if recipe.len() > MAX_SECTION_BYTES {
+            return Err(Error::invalid("the artifact's recipe is larger than 256 MiB")
+                .hint("push it as several artifacts"));
+        }
+        let mut bytes = encode_manifest(&self.manifest);
+        let manifest_len = bytes.len() as u32;
+        bytes.extend(encode_section(RECIPE_MAGIC, &recipe));
+        Ok(EncodedRecord { bytes, manifest_len })
+    }
+
+    /// Reads a record of `digest` from untrusted bytes.
+    pub fn decode(bytes: &[u8], digest: Digest) -> Result<Self> {
+        let (json, rest) = decode_section(bytes, MANIFEST_MAGIC, "manifest")?;
+        let manifest = Arc::new(Manifest::decode(json, digest)?);
+        let (recipe, rest) = decode_section(rest, RECIPE_MAGIC, "recipe")?;
+        if !rest.is_empty() {
+            return Err(malformed("record"));
+        }
+        Ok(Self { recipe: Recipe::decode(&recipe, &manifest)?, manifest })
+    }
+}
+
+/// The first section of a record.
+pub fn encode_manifest(manifest: &Manifest) -> Vec<u8> {
+    encode_section(MANIFEST_MAGIC, manifest.json())
+}
+
+/// Reads the manifest from the start of a record.
+pub fn decode_manifest(start: &[u8], digest: Digest) -> Result<Manifest> {
+    Manifest::decode(decode_section(start, MANIFEST_MAGIC, "manifest")?.0, digest)
+}
+
+fn encode_section(magic: Magic, content: &[u8]) -> Vec<u8> {
+    let compressed = compress_plain(content);
+    let pays =
+        compressed.len() < content.len() && content.len() <= compressed.len() * MAX_EXPANSION;
+    let stored = if pays { &compressed } else { content };
+    let mut out = Vec::new();
+    out.put_preamble(magic);
+    out.put_u32(stored.len() as u32);
+    out.put_u32(content.len() as u32);
+    out.extend(stored);
+    out.put_checksum();
+    out
+}
+
+/// Returns the section's content and what follows it.
+fn decode_section<'a>(
+    bytes: &'a [u8],
+    magic: Magic,
+    what: &'static str,
+) -> Result<(Vec<u8>, &'a [u8])> {
+    let mut prefix = Reader::new(bytes, what);
+    prefix.bytes(12)?;
+    let stored_len = prefix.u32()? as usize;
+    let (section, rest) = bytes
+        .split_at_checked(20 + stored_len + 16)
+        .ok_or_else(|| Error::corrupt(format!("the {what} is cut short")))?;
+
+    let mut reader = Reader::checked(section, what)?;
+    reader.preamble(magic)?;
+    reader.u32()?;
+    let len = reader.u32()? as usize;
+    reader.ensure(len <= MAX_SECTION_BYTES.min(stored_len * MAX_EXPANSION))?;
+    let stored = reader.bytes(stored_len)?;
+    if len == stored_len {
+        return Ok((stored.to_vec(), rest));
+    }
+    let mut content = vec![0; len];
+    decompress_plain(stored, &mut content)?;
+    Ok((content, rest))
+}

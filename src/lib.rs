@@ -1,0 +1,14 @@
+//! The `onggi` command. Its interface is the command line, so the crate exports only [`run`].
+#![allow(dead_code, unused_imports)]
+
+mod backend;
+mod cli;
+mod context;
+mod digest;
+mod error;
+mod format;
+mod names;
+mod profile;
+mod text;
+
+pub use cli::run;

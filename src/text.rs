@@ -1,0 +1,37 @@
+//! Putting users' text and numbers into messages.
+
+use std::fmt::Display;
+
+/// `text` with everything that could steer a terminal written as an escape.
+pub fn shown(text: impl Display) -> String {
+    let mut safe = String::new();
+    for c in text.to_string().chars() {
+        let reorders_text = matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if c.is_control() || reorders_text {
+            safe.extend(c.escape_default());
+        } else {
+            safe.push(c);
+        }
+    }
+    safe
+}
+
+/// A byte count in decimal units, such as `274.1 MB`.
+pub fn size(bytes: u64) -> String {
+    bytesize::ByteSize(bytes).display().si().to_string()
+}
+
+/// A count with its noun, such as `1 file` or `2 files`.
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn terminal_controls_are_escaped_and_scripts_kept() {
+        assert_eq!(shown("모델\u{1b}[2J\n\u{202e}"), "모델\\u{1b}[2J\\n\\u{202e}");
+    }
+}
