@@ -5,6 +5,7 @@ mod backend;
 mod cli;
 mod context;
 mod digest;
+mod disk;
 mod error;
 mod format;
 mod names;
