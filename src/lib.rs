@@ -10,6 +10,7 @@ mod error;
 mod format;
 mod names;
 mod profile;
+mod store;
 mod text;
 
 pub use cli::run;

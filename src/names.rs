@@ -28,7 +28,8 @@ pub enum Artifact {
     Digest(Digest),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
 pub enum Candidate {
     Named(Artifact),
     Pattern(Pattern),
@@ -131,6 +132,31 @@ impl FromStr for Candidate {
         } else {
             text.parse().map(Self::Named)
         }
+    }
+}
+
+impl TryFrom<String> for Candidate {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        text.parse()
+    }
+}
+
+impl From<Candidate> for String {
+    fn from(candidate: Candidate) -> Self {
+        match candidate {
+            Candidate::Named(Artifact::Digest(digest)) => digest.to_string(),
+            Candidate::Named(Artifact::Ref(RefName(text))) | Candidate::Pattern(Pattern(text)) => {
+                text
+            }
+        }
+    }
+}
+
+impl From<Artifact> for Candidate {
+    fn from(artifact: Artifact) -> Self {
+        Self::Named(artifact)
     }
 }
 

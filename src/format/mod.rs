@@ -5,8 +5,10 @@
 pub mod codec;
 pub mod index;
 pub mod intervals;
+pub mod keys;
 mod layout;
 pub mod manifest;
+pub mod notes;
 pub mod pack;
 mod planes;
 pub mod recipe;

@@ -38,6 +38,10 @@ impl<'a> Reader<'a> {
         self.rest.is_empty()
     }
 
+    pub fn rest(self) -> &'a [u8] {
+        self.rest
+    }
+
     pub fn end(self) -> Result<()> {
         self.ensure(self.is_empty())
     }

@@ -1,0 +1,118 @@
+//! The small objects of a store: its header, and the bodies of refs, marks and leases.
+
+use std::collections::BTreeSet;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::wire::{Magic, Reader, VERSION, Writer, malformed};
+use crate::error::{Error, Result};
+use crate::names::{Candidate, RefName};
+use crate::text::shown;
+
+pub const MAX_HEADER_BYTES: u64 = 64 << 10;
+pub const MAX_NOTE_BYTES: u64 = 64 << 20;
+const STORE_FORMAT: &str = "onggi.store";
+
+#[derive(Serialize, Deserialize)]
+struct Header {
+    format: String,
+    version: u32,
+    /// Features that a release must know to use the store at all. This one knows none.
+    requires: Vec<String>,
+}
+
+pub fn encode_header() -> Vec<u8> {
+    let header = Header { format: STORE_FORMAT.into(), version: VERSION, requires: Vec::new() };
+    let mut json = serde_json::to_vec(&header).expect("a header is plain data");
+    json.push(b'\n');
+    json
+}
+
+/// Fails unless this release can use a store with this header.
+pub fn check_header(bytes: &[u8]) -> Result<()> {
+    let header = serde_json::from_slice::<Header>(bytes)
+        .ok()
+        .filter(|header| header.format == STORE_FORMAT && header.version > 0)
+        .ok_or_else(|| malformed("store header"))?;
+    if header.version != VERSION {
+        return Err(Error::too_new(format!("store format {}", header.version)));
+    }
+    match header.requires.first() {
+        Some(feature) => Err(Error::too_new(format!("the store feature '{}'", shown(feature)))),
+        None => Ok(()),
+    }
+}
+
+/// JSON between a preamble and a checksum.
+pub trait Note: Serialize + DeserializeOwned {
+    const MAGIC: Magic;
+    const WHAT: &'static str;
+
+    fn encode(&self) -> Vec<u8> {
+        let mut out = Vec::new();
+        out.put_preamble(Self::MAGIC);
+        serde_json::to_writer(&mut out, self).expect("a note is plain data");
+        out.put_checksum();
+        out
+    }
+
+    fn decode(bytes: &[u8]) -> Result<Self> {
+        let mut reader = Reader::checked(bytes, Self::WHAT)?;
+        reader.preamble(Self::MAGIC)?;
+        serde_json::from_slice(reader.rest()).map_err(|_| malformed(Self::WHAT))
+    }
+}
+
+/// The body of a ref's entry and of its seal. All else about a version is in the key.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RefNote {
+    pub name: RefName,
+}
+
+/// Keys that may be deleted at any moment, or that are damaged. No writer may rely on them.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MarkNote {
+    pub keys: BTreeSet<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LeaseNote {
+    /// How long after its last write the lease is live.
+    pub seconds: u32,
+    /// The store's Unix time at the first write. Absent in that write, whose own time it is.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub began: Option<u64>,
+    /// What the holder is going to read.
+    pub holds: Vec<Candidate>,
+}
+
+impl Note for RefNote {
+    const MAGIC: Magic = b"ONGGIREF";
+    const WHAT: &'static str = "ref";
+}
+
+impl Note for MarkNote {
+    const MAGIC: Magic = b"ONGGIMRK";
+    const WHAT: &'static str = "mark";
+}
+
+impl Note for LeaseNote {
+    const MAGIC: Magic = b"ONGGILSE";
+    const WHAT: &'static str = "lease";
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::error::Kind;
+
+    #[test]
+    fn a_later_store_asks_for_an_upgrade() {
+        let kind = |json: &str| check_header(json.as_bytes()).unwrap_err().kind;
+        assert!(check_header(&encode_header()).is_ok());
+        assert_eq!(kind(r#"{"format":"onggi.store","version":2,"requires":[]}"#), Kind::TooNew);
+        assert_eq!(kind(r#"{"format":"onggi.store","version":1,"requires":["x"]}"#), Kind::TooNew);
+        assert_eq!(kind(r#"{"format":"other","version":1,"requires":[]}"#), Kind::Corrupt);
+    }
+}

@@ -1,0 +1,116 @@
+//! Reading packs.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
+
+use super::Store;
+use crate::backend::RangeReader;
+use crate::error::{Error, Result};
+use crate::format::keys::Key;
+use crate::format::pack::{self, Chunk, Frame, Head, NewPack, PackId, PackRef, PackedFrame};
+
+/// Reading this much that is not wanted costs less than another request.
+const BRIDGED_GAP: u64 = 32 << 10;
+/// Enough for the tables of any pack of ordinary chunks.
+const USUAL_TABLES_LEN: u32 = 96 << 10;
+
+/// All that a pack says about itself.
+#[derive(Clone, Debug)]
+pub struct Tables {
+    pub head: Head,
+    pub chunks: Vec<Chunk>,
+}
+
+/// Groups frames into runs that are each worth one request.
+pub fn coalesce<T>(items: Vec<T>, frame: impl Fn(&T) -> &PackedFrame) -> Vec<Vec<T>> {
+    let mut runs: Vec<Vec<T>> = Vec::new();
+    let mut end = 0;
+    for item in items {
+        let range = frame(&item).stored_range();
+        match runs.last_mut() {
+            Some(run) if (end..=end + BRIDGED_GAP).contains(&range.start) => run.push(item),
+            _ => runs.push(vec![item]),
+        }
+        end = range.end;
+    }
+    runs
+}
+
+impl Store {
+    async fn pack_start(&self, pack: PackId, len: u32) -> Result<Bytes> {
+        let start = self.client.get_range(&pack.key(), 0..len.max(1).into()).await?;
+        start.ok_or_else(|| Error::corrupt(format!("{} is missing", pack.key())))
+    }
+
+    /// The frame table that a recipe pins. A pack that is gone or damaged is `Kind::Corrupt`.
+    pub async fn head(&self, pack: &PackRef) -> Result<Head> {
+        let start = self.pack_start(pack.id, pack.head_len).await?;
+        Head::decode_pinned(&start, pack).map_err(|error| error.about(pack.id.key()))
+    }
+
+    /// Both tables of a pack, in one request if `likely_len` covers them.
+    pub async fn tables(&self, pack: PackId, likely_len: Option<u32>) -> Result<Tables> {
+        let about = |error: Error| error.about(pack.key());
+        let mut start = self.pack_start(pack, likely_len.unwrap_or(USUAL_TABLES_LEN)).await?;
+        let len = pack::tables_len(&start).map_err(about)?;
+        if start.len() < len as usize {
+            start = self.pack_start(pack, len).await?;
+        }
+        let head = Head::decode(&start).map_err(about)?;
+        if head.stream != pack.stream {
+            return Err(about(Error::corrupt("it holds another stream")));
+        }
+        Ok(Tables { chunks: head.chunks(&start).map_err(about)?, head })
+    }
+
+    /// The stored bytes of `frames`, in the order given and not yet checked.
+    pub fn read_frames(
+        &self,
+        pack: PackId,
+        frames: Vec<PackedFrame>,
+    ) -> BoxStream<'static, Result<(PackedFrame, Bytes)>> {
+        let client = self.client.clone();
+        let read_run = move |run: Vec<PackedFrame>| {
+            let range = run[0].stored_range().start..run[run.len() - 1].stored_range().end;
+            let state = (client.read(pack.key(), range.clone()), range.start, run.into_iter());
+            stream::try_unfold(state, |(mut reader, at, mut run)| async move {
+                let Some(packed) = run.next() else { return Ok(None) };
+                let stored = take_frame(&mut reader, at, &packed).await?;
+                Ok(Some(((packed, stored), (reader, packed.stored_range().end, run))))
+            })
+        };
+        stream::iter(coalesce(frames, |packed| packed)).flat_map(read_run).boxed()
+    }
+
+    /// The stored bytes of `frames`, each checked against its checksum.
+    pub async fn checked_frames(
+        &self,
+        pack: PackId,
+        frames: Vec<PackedFrame>,
+    ) -> Result<Vec<(Frame, Bytes)>> {
+        let check = |(PackedFrame { frame, .. }, stored): (PackedFrame, Bytes)| {
+            self.ctx().cpu.run(move || match frame.matches(&stored) {
+                true => Ok((frame, stored)),
+                false => Err(damaged_frame(pack)),
+            })
+        };
+        self.read_frames(pack, frames).and_then(check).try_collect().await
+    }
+
+    /// A whole pack, checked, in the form in which it can be stored again.
+    pub async fn read_pack(self: &Arc<Self>, pack: PackId) -> Result<NewPack> {
+        let Tables { head, chunks } = self.tables(pack, None).await?;
+        Ok(NewPack::new(head.stream, self.checked_frames(pack, head.frames).await?, chunks))
+    }
+}
+
+async fn take_frame(reader: &mut RangeReader, at: u64, packed: &PackedFrame) -> Result<Bytes> {
+    reader.take((packed.stored_range().start - at) as usize).await?;
+    reader.take(packed.frame.stored_len as usize).await
+}
+
+pub fn damaged_frame(pack: PackId) -> Error {
+    Error::corrupt(format!("a frame of {} fails its checksum", pack.key()))
+}

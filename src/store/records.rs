@@ -1,0 +1,192 @@
+//! Records. A digest may have several, from repacks, repairs and racing pushes, and any whole one
+//! will do.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::future::Future;
+use std::sync::Arc;
+
+use super::{Listed, Marks, Step, Store};
+use crate::digest::Digest;
+use crate::error::{Error, Kind, Result};
+use crate::format::keys::{self, Key, RecordKey};
+use crate::format::manifest::Manifest;
+use crate::format::pack::PackRef;
+use crate::format::record::{self, MAX_RECORD_BYTES, Record};
+
+/// From this many digests on, one listing of all records is cheaper than one for each.
+const LIST_ALL_FROM: usize = 64;
+/// More than the records that repacks could make while one reader runs.
+const MOST_RECORDS_TRIED: usize = 256;
+
+pub const REPAIR_HINT: &str = "push the same files again with `onggi push --repair`";
+
+#[derive(Clone, Debug)]
+pub struct StoredRecord {
+    pub key: RecordKey,
+    pub record: Arc<Record>,
+}
+
+/// Goes through the records of one digest, each once, taking in those that appear meanwhile.
+pub struct RecordSearch {
+    store: Arc<Store>,
+    digest: Digest,
+    tried: BTreeSet<RecordKey>,
+    damage: Option<Error>,
+}
+
+impl RecordSearch {
+    pub async fn next(&mut self) -> Result<Option<StoredRecord>> {
+        let store = self.store.clone();
+        self.next_with(|key| store.read_record(key)).await
+    }
+
+    async fn next_with<T, F>(&mut self, read: impl Fn(RecordKey) -> F) -> Result<Option<T>>
+    where
+        F: Future<Output = Result<Option<T>>>,
+    {
+        while let Some(key) = self.untried().await? {
+            self.tried.insert(key);
+            match read(key).await {
+                Ok(None) => {}
+                Err(error) if error.is_damage() => self.damage = Some(error),
+                outcome => return outcome,
+            }
+        }
+        Ok(None)
+    }
+
+    async fn untried(&self) -> Result<Option<RecordKey>> {
+        let first_new = || {
+            let seen = self.store.records_seen.lock();
+            seen.get(&self.digest)?.iter().copied().find(|key| !self.tried.contains(key))
+        };
+        let may_list = self.tried.is_empty() || self.store.performs(Step::ListRecordsAgain);
+        if !may_list || self.tried.len() >= MOST_RECORDS_TRIED {
+            return Ok(None);
+        }
+        // A listing is no snapshot: one that spans a repack can miss both the old record and the
+        // new. The next one finds the new.
+        for _ in 0..2 {
+            if first_new().is_none() {
+                self.store.look_for_records(&RecordKey::prefix(self.digest)).await?;
+            }
+        }
+        Ok(first_new())
+    }
+
+    /// Why the search has given nothing usable.
+    pub fn failure(&self) -> Error {
+        let digest = self.digest;
+        match self.damage.clone() {
+            Some(error) if error.kind == Kind::Corrupt => {
+                error.about(format!("{digest} is damaged")).hint(REPAIR_HINT)
+            }
+            Some(error) => error,
+            None => {
+                let cause = format!("there is no {digest} in {}", self.store.client.location());
+                Error::new(Kind::NotFound, cause)
+                    .hint("check the digest; if gc has collected it, push it again")
+            }
+        }
+    }
+
+    /// Notes that a record which this search gave turned out not to be whole.
+    pub fn reject(&mut self, damage: Error) {
+        self.damage = Some(damage);
+    }
+}
+
+impl Store {
+    pub fn records(self: &Arc<Self>, digest: Digest) -> RecordSearch {
+        RecordSearch { store: self.clone(), digest, tried: BTreeSet::new(), damage: None }
+    }
+
+    /// The newest readable record of `digest`.
+    pub async fn record(self: &Arc<Self>, digest: Digest) -> Result<StoredRecord> {
+        let mut search = self.records(digest);
+        search.next().await?.ok_or_else(|| search.failure())
+    }
+
+    /// The manifest of `digest`, without reading any recipe.
+    pub async fn manifest(self: &Arc<Self>, digest: Digest) -> Result<Arc<Manifest>> {
+        let mut search = self.records(digest);
+        search.next_with(|key| self.read_manifest(key)).await?.ok_or_else(|| search.failure())
+    }
+
+    /// Call before reading the manifests or records of `count` digests.
+    pub async fn expect_lookups(&self, count: usize) -> Result<()> {
+        if count >= LIST_ALL_FROM { self.look_for_records(keys::RECORDS).await } else { Ok(()) }
+    }
+
+    async fn look_for_records(&self, prefix: &str) -> Result<()> {
+        let mut listed = self.list::<RecordKey>(prefix).await?;
+        listed.sort_by_key(|record| std::cmp::Reverse(record.modified));
+        let mut found = BTreeMap::<_, Vec<_>>::new();
+        for Listed { id, .. } in listed {
+            found.entry(id.digest).or_default().push(id);
+        }
+        self.records_seen.lock().extend(found);
+        Ok(())
+    }
+
+    async fn read_manifest(&self, key: RecordKey) -> Result<Option<Arc<Manifest>>> {
+        let len = u64::from(key.manifest_len).min(MAX_RECORD_BYTES);
+        let Some(bytes) = self.client.get_range(&key.key(), 0..len).await? else { return Ok(None) };
+        let decoded = self.ctx().cpu.run(move || record::decode_manifest(&bytes, key.digest)).await;
+        Ok(Some(Arc::new(decoded?)))
+    }
+
+    /// `None` if the record is gone.
+    pub async fn read_record(&self, key: RecordKey) -> Result<Option<StoredRecord>> {
+        let Some(bytes) = self.client.get(&key.key(), MAX_RECORD_BYTES).await? else {
+            return Ok(None);
+        };
+        let decoded = self.ctx().cpu.run(move || Record::decode(&bytes, key.digest)).await;
+        Ok(Some(StoredRecord { key, record: Arc::new(decoded?) }))
+    }
+
+    pub async fn put_record(&self, record: &Record) -> Result<RecordKey> {
+        let (encoded, digest) = (record.encode()?, record.digest());
+        let manifest_len = encoded.manifest_len;
+        let key = |nonce| RecordKey { digest, nonce, manifest_len };
+        self.client.put_new(|nonce| key(nonce).key(), encoded.bytes.into()).await.map(key)
+    }
+
+    /// Those of the record's packs that are absent or have the wrong size.
+    pub async fn missing_packs(&self, record: &Record) -> Result<Vec<PackRef>> {
+        let packs: Vec<PackRef> = record.recipe.packs().copied().collect();
+        let missing = self.each(packs, |pack| async move {
+            let found = self.client.stat(&pack.id.key()).await?;
+            Ok(found.is_none_or(|object| object.size != u64::from(pack.size)).then_some(pack))
+        });
+        Ok(missing.await?.into_iter().flatten().collect())
+    }
+
+    /// A record of `digest` whose packs all exist, if possible one that no mark touches. Fails with
+    /// an error that `is_damage` if there is none.
+    pub async fn whole_record(
+        self: &Arc<Self>,
+        digest: Digest,
+        marks: &Marks,
+    ) -> Result<StoredRecord> {
+        let mut search = self.records(digest);
+        let mut marked = None;
+        while let Some(stored) = search.next().await? {
+            if let Some(pack) = self.missing_packs(&stored.record).await?.first() {
+                search.reject(Error::corrupt(format!("{} is missing or cut short", pack.id.key())));
+            } else if stored.is_touched_by(marks) {
+                marked.get_or_insert(stored);
+            } else {
+                return Ok(stored);
+            }
+        }
+        marked.ok_or_else(|| search.failure())
+    }
+}
+
+impl StoredRecord {
+    pub fn is_touched_by(&self, marks: &Marks) -> bool {
+        marks.names(&self.key.key())
+            || self.record.recipe.packs().any(|pack| marks.names(&pack.id.key()))
+    }
+}

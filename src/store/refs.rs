@@ -1,0 +1,140 @@
+//! Reading refs. Each is an append-only list of versions, of which the highest visible one counts.
+
+use std::collections::BTreeMap;
+use std::time::SystemTime;
+
+use super::{Listed, Store};
+use crate::digest::Digest;
+use crate::error::{Error, Kind, Result};
+use crate::format::keys::{self, Label, RefKey, VersionId};
+use crate::format::notes::{MAX_HEADER_BYTES, Note, RefNote};
+use crate::names::{Artifact, Pattern, RefName};
+
+/// A version, with the times of whichever of its two objects were listed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Version {
+    pub id: VersionId,
+    pub entered: Option<SystemTime>,
+    pub sealed: Option<SystemTime>,
+}
+
+impl Version {
+    pub fn is_visible(&self) -> bool {
+        self.entered.is_some() && self.sealed.is_some()
+    }
+}
+
+/// The versions of one ref, oldest first.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct History(pub Vec<Version>);
+
+impl History {
+    pub fn current(&self) -> Option<&Version> {
+        self.0.iter().rfind(|version| version.is_visible())
+    }
+
+    /// What the ref names now, unless it was removed or never made.
+    pub fn target(&self) -> Option<Digest> {
+        self.current()?.id.target
+    }
+}
+
+impl Store {
+    /// The histories of the refs whose keys start with `prefix`.
+    pub async fn histories(&self, prefix: &str) -> Result<BTreeMap<Label, History>> {
+        let mut versions = BTreeMap::new();
+        for Listed { id, modified, .. } in self.list::<RefKey>(prefix).await? {
+            let blank = Version { id: id.version.clone(), entered: None, sealed: None };
+            let version = versions.entry(id.version).or_insert(blank);
+            *(if id.is_seal { &mut version.sealed } else { &mut version.entered }) = Some(modified);
+        }
+        let mut histories = BTreeMap::<_, History>::new();
+        for (id, version) in versions {
+            histories.entry(id.label).or_default().0.push(version);
+        }
+        Ok(histories)
+    }
+
+    pub async fn history(&self, name: &RefName) -> Result<History> {
+        let label = Label::of(name);
+        Ok(self.histories(&label.prefix()).await?.remove(&label).unwrap_or_default())
+    }
+
+    pub async fn resolve(&self, artifact: &Artifact) -> Result<Digest> {
+        match artifact {
+            Artifact::Digest(digest) => Ok(*digest),
+            Artifact::Ref(name) => match self.history(name).await?.target() {
+                Some(digest) => Ok(digest),
+                None => Err(self.no_such_ref(name).await),
+            },
+        }
+    }
+
+    /// The refs that match `pattern`, by name.
+    pub async fn find_refs(&self, pattern: &Pattern) -> Result<BTreeMap<RefName, Digest>> {
+        let histories = self.histories(&Label::prefix_of_names(pattern.prefix())).await?;
+        let found = self.each(histories.into_values(), |history| self.named(history)).await?;
+        Ok(found.into_iter().flatten().filter(|(name, _)| pattern.matches(name)).collect())
+    }
+
+    async fn named(&self, history: History) -> Result<Option<(RefName, Digest)>> {
+        let Some(digest) = history.target() else { return Ok(None) };
+        Ok(self.name_of(&history).await?.map(|name| (name, digest)))
+    }
+
+    /// The name of a ref. A long one is read from any of its objects that is intact.
+    pub async fn name_of(&self, history: &History) -> Result<Option<RefName>> {
+        let Some(label) = history.0.first().map(|version| &version.id.label) else {
+            return Ok(None);
+        };
+        if let Some(name) = label.name() {
+            return Ok(Some(name));
+        }
+        let mut history = history.clone();
+        // Twice, since a collector may have deleted every version that was listed.
+        for _ in 0..2 {
+            while let Some(Version { id, .. }) = history.0.pop() {
+                for key in [id.entry_key(), id.seal_key()] {
+                    let note = match self.client.get(&key, MAX_HEADER_BYTES).await {
+                        Err(error) if !error.is_damage() => return Err(error),
+                        read => read.ok().flatten().and_then(|body| RefNote::decode(&body).ok()),
+                    };
+                    if let Some(note) = note.filter(|note| Label::of(&note.name) == *label) {
+                        return Ok(Some(note.name));
+                    }
+                }
+            }
+            history = self.histories(&label.prefix()).await?.remove(label).unwrap_or_default();
+        }
+        tracing::warn!("the name of {}* is damaged; push or tag that ref again", label.prefix());
+        Ok(None)
+    }
+
+    pub async fn no_such_ref(&self, name: &RefName) -> Error {
+        let cause = format!("there is no ref {name} in {}", self.client.location());
+        Error::new(Kind::NotFound, cause).hint(self.suggest_refs(name.as_str()).await)
+    }
+
+    /// A hint that names the refs most like `wanted`.
+    pub async fn suggest_refs(&self, wanted: &str) -> String {
+        let wanted = wanted.to_lowercase();
+        let histories = self.histories(keys::REFS).await.unwrap_or_default();
+        let mut similar: Vec<_> = histories
+            .iter()
+            .filter_map(|(label, history)| history.target().and(label.name()))
+            .map(|name| (likeness(&wanted, &name.as_str().to_lowercase()), name))
+            .filter(|(likeness, _)| *likeness >= 0.5)
+            .collect();
+        similar.sort_by(|a, b| b.0.total_cmp(&a.0));
+        let names: Vec<_> = similar.iter().take(3).map(|(_, name)| name.to_string()).collect();
+        match names.as_slice() {
+            [] => "run `onggi ls` to see the refs".into(),
+            _ => format!("did you mean {}?", names.join(" or ")),
+        }
+    }
+}
+
+fn likeness(wanted: &str, name: &str) -> f64 {
+    let by_edits = strsim::normalized_damerau_levenshtein(wanted, name);
+    if name.contains(wanted) { by_edits.max(0.5) } else { by_edits }
+}
