@@ -1,7 +1,8 @@
-//! File locks and free space. The only module that uses `fs2`, so that it is easy to replace.
+//! File locks, free space and write-back. The only module that uses `fs2`, so that it is easy to replace.
 
 use std::fs::File;
 use std::io;
+use std::os::fd::AsRawFd;
 use std::path::Path;
 
 /// Takes the exclusive lock on `file` unless it is held. The kernel releases it when the file is
@@ -17,4 +18,19 @@ pub fn try_lock(file: &File) -> io::Result<bool> {
 /// The bytes that an unprivileged user may still write to the filesystem that holds `path`.
 pub fn free_bytes(path: &Path) -> io::Result<u64> {
     fs2::available_space(path)
+}
+
+/// Starts writing the dirty pages of `file` to disk. This bounds memory; it promises no durability.
+pub fn start_write_back(file: &File) {
+    write_back(file, libc::SYNC_FILE_RANGE_WRITE);
+}
+
+/// Waits for what [`start_write_back`] started.
+pub fn await_write_back(file: &File) {
+    write_back(file, libc::SYNC_FILE_RANGE_WAIT_BEFORE);
+}
+
+fn write_back(file: &File, flags: libc::c_uint) {
+    // SAFETY: the call takes no pointers, and the descriptor is open while `file` is borrowed.
+    unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, flags) };
 }

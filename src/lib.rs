@@ -2,6 +2,7 @@
 #![allow(dead_code, unused_imports)]
 
 mod backend;
+mod cache;
 mod cli;
 mod context;
 mod digest;

@@ -1,0 +1,192 @@
+//! The node's cache of frames, manifests and records, shared by any number of processes.
+//!
+//! Every file is immutable, published by rename and checked by whoever reads it, so nothing is
+//! synced and no failure here fails a run: it costs a refetch. docs/cache-and-peers.md has the layout.
+
+mod claim;
+mod folder;
+mod layout;
+mod pin;
+mod room;
+mod survey;
+#[cfg(test)]
+mod tests;
+
+use std::collections::VecDeque;
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use parking_lot::Mutex;
+
+pub use claim::Claim;
+pub use pin::Pin;
+pub use survey::{Pruned, Status};
+
+use crate::context::Ctx;
+use crate::digest::{Digest, StreamId};
+use crate::disk;
+use crate::error::Result;
+use crate::format::codec::MAX_STORED_FRAME_BYTES;
+use crate::format::manifest::Manifest;
+use crate::format::pack::Frame;
+use crate::format::record::{MAX_RECORD_BYTES, Record, decode_manifest, encode_manifest};
+use folder::Folder;
+use layout::Layout;
+
+pub struct Cache {
+    ctx: Ctx,
+    layout: Layout,
+    /// The way to write. A cache that is only looked at has none.
+    folder: Option<Folder>,
+    max: Option<u64>,
+    room: Mutex<room::Room>,
+    /// Files on their way to disk, oldest first. Used only under a memory limit.
+    flushing: Mutex<VecDeque<File>>,
+    met_frozen_holder: AtomicBool,
+}
+
+impl Cache {
+    /// Opens the cache in `dir`, creating it if need be. `max` caps its bytes.
+    pub fn open(ctx: &Ctx, dir: &Path, max: Option<u64>) -> Result<Arc<Self>> {
+        let layout = Layout::new(dir);
+        let folder = Folder::open(ctx, &layout)?;
+        Ok(Self::of(ctx, layout, folder, max))
+    }
+
+    /// Looks at the cache in `dir` without creating, touching or writing anything.
+    pub fn peek(ctx: &Ctx, dir: &Path) -> Arc<Self> {
+        Self::of(ctx, Layout::new(dir), None, None)
+    }
+
+    fn of(ctx: &Ctx, layout: Layout, folder: Option<Folder>, max: Option<u64>) -> Arc<Self> {
+        Arc::new(Self {
+            ctx: ctx.clone(),
+            layout,
+            folder,
+            max,
+            room: Mutex::default(),
+            flushing: Mutex::default(),
+            met_frozen_holder: AtomicBool::new(false),
+        })
+    }
+
+    /// The frames held of `stream`, in stream order.
+    pub fn frames(&self, stream: StreamId) -> Vec<Frame> {
+        let names = layout::entries(&self.layout.stream(stream));
+        let mut frames: Vec<_> = names.filter_map(|(name, _)| layout::frame_of(&name)).collect();
+        frames.sort_unstable();
+        frames
+    }
+
+    /// Makes `buf` the frame's stored bytes, unverified. False if they are not all there.
+    pub fn read(&self, stream: StreamId, frame: &Frame, buf: &mut Vec<u8>) -> bool {
+        let Ok(file) = folder::open(&self.layout.frame(stream, frame)) else { return false };
+        let len = frame.stored_len as usize;
+        buf.clear();
+        buf.reserve(len);
+        while buf.len() < len {
+            match rustix::io::read(&file, rustix::buffer::spare_capacity(buf)) {
+                Ok(1..) | Err(rustix::io::Errno::INTR) => {}
+                Ok(0) | Err(_) => return false,
+            }
+        }
+        buf.truncate(len);
+        true
+    }
+
+    /// Keeps a frame that the caller has verified, if there is room.
+    pub fn keep(&self, stream: StreamId, frame: &Frame, stored: &[u8]) {
+        self.write(&self.layout.frame(stream, frame), stored);
+    }
+
+    /// Removes a damaged frame.
+    pub fn discard(&self, stream: StreamId, frame: &Frame) {
+        if self.folder.is_some() {
+            let _ = fs::remove_file(self.layout.frame(stream, frame));
+        }
+    }
+
+    pub fn manifest(&self, digest: Digest) -> Option<Arc<Manifest>> {
+        // A record starts with its manifest.
+        [self.layout.manifest(digest), self.layout.record(digest)]
+            .iter()
+            .find_map(|path| self.load(path, |bytes| decode_manifest(bytes, digest)))
+            .map(Arc::new)
+    }
+
+    pub fn keep_manifest(&self, manifest: &Manifest) {
+        self.write(&self.layout.manifest(manifest.digest()), &encode_manifest(manifest));
+    }
+
+    pub fn record(&self, digest: Digest) -> Option<Record> {
+        self.load(&self.layout.record(digest), |bytes| Record::decode(bytes, digest))
+    }
+
+    /// Replaces any other record of the same digest.
+    pub fn keep_record(&self, record: &Record) {
+        if let Ok(encoded) = record.encode() {
+            self.write(&self.layout.record(record.digest()), &encoded.bytes);
+        }
+    }
+
+    /// Marks `stream` as used just now.
+    pub fn touch(&self, stream: StreamId) {
+        self.stamp(&self.layout.stream(stream));
+    }
+
+    fn stamp(&self, path: &Path) {
+        if self.folder.is_some() {
+            folder::stamp(path);
+        }
+    }
+
+    fn load<T>(&self, path: &Path, decode: impl FnOnce(&[u8]) -> Result<T>) -> Option<T> {
+        let value = decode(&read_file(path, MAX_RECORD_BYTES)?).ok()?;
+        self.stamp(path);
+        Some(value)
+    }
+
+    fn write(&self, path: &Path, bytes: &[u8]) {
+        let Some(folder) = &self.folder else { return };
+        // A node's peer and its client both keep what passes from one to the other.
+        if read_file(path, bytes.len() as u64).is_some_and(|held| held == bytes) {
+            return self.stamp(path);
+        }
+        if !self.admit(bytes.len() as u64) {
+            return;
+        }
+        match folder.publish(path, bytes) {
+            Ok(file) => self.bound_dirty_pages(file),
+            Err(error) => self.write_failed(path, bytes.len() as u64, &error),
+        }
+    }
+
+    /// Dirty pages count toward a container's memory limit and cannot be reclaimed.
+    fn bound_dirty_pages(&self, file: File) {
+        if self.ctx.limits.memory.is_none() {
+            return;
+        }
+        let most = self.ctx.limits.budget(32 << 20, 16) as usize / MAX_STORED_FRAME_BYTES;
+        disk::start_write_back(&file);
+        let oldest = {
+            let mut flushing = self.flushing.lock();
+            flushing.push_back(file);
+            if flushing.len() > most { flushing.pop_front() } else { None }
+        };
+        if let Some(oldest) = oldest {
+            disk::await_write_back(&oldest);
+        }
+    }
+}
+
+/// The content of a regular file of at most `limit` bytes.
+fn read_file(path: &Path, limit: u64) -> Option<Vec<u8>> {
+    let file = folder::open(path).ok()?;
+    let len = file.metadata().ok().filter(|meta| meta.is_file() && meta.len() <= limit)?.len();
+    let mut bytes = Vec::with_capacity(len as usize);
+    file.take(len).read_to_end(&mut bytes).ok()?;
+    Some(bytes)
+}
