@@ -5,6 +5,7 @@ mod backend;
 mod cache;
 mod cli;
 mod context;
+mod destination;
 mod digest;
 mod disk;
 mod error;
@@ -13,5 +14,6 @@ mod names;
 mod profile;
 mod store;
 mod text;
+mod tree;
 
 pub use cli::run;

@@ -1,0 +1,112 @@
+//! Reading a profile's YAML. The only module that uses `serde_yaml`, so that it is easy to replace.
+//!
+//! Only two levels are ever read and their text is counted, so aliases cannot multiply.
+
+use std::cell::Cell;
+use std::fmt;
+
+use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, Visitor};
+
+use super::MAX_PROFILE_BYTES;
+use super::document::{Item, Key, Written};
+use super::fields::{EXTRA, KEYS};
+use crate::error::{Error, Result};
+use crate::text::shown;
+
+/// The scanner takes time with the square of the depth.
+const MAX_BRACKETS: usize = 2000;
+
+pub fn read(source: &str) -> Result<Vec<Item>> {
+    if source.matches(['[', '{']).count() > MAX_BRACKETS {
+        return Err(Error::invalid(format!("the YAML opens more than {MAX_BRACKETS} brackets"))
+            .hint("write one key and its value on each line"));
+    }
+    let budget = Cell::new(MAX_PROFILE_BYTES);
+    let mut found = Vec::new();
+    for document in serde_yaml::Deserializer::from_str(source) {
+        let top = Mapping { source, budget: &budget, is_top: true };
+        match top.deserialize(document).map_err(|error| malformed(source, &error))? {
+            Written::Null => {}
+            Written::Map(items) if found.is_empty() => found = items,
+            Written::Map(_) => {
+                return Err(Error::invalid("the file holds several YAML documents")
+                    .hint("keep one profile in each file"));
+            }
+            _ => {
+                return Err(Error::invalid("the profile is not a mapping of keys to values")
+                    .hint("write lines such as `device: rngd`; see `onggi profile template`"));
+            }
+        }
+    }
+    Ok(found)
+}
+
+fn malformed(source: &str, error: &serde_yaml::Error) -> Error {
+    let line = error.location().and_then(|at| source.lines().nth(at.line().checked_sub(1)?));
+    let key = line.and_then(|line| line.split_once(':')).map(|(key, _)| key.trim());
+    let near = key.filter(|key| KEYS.contains(key)).map(|key| format!(" at {key}"));
+    let cause = format!("the YAML is malformed{}: {}", near.unwrap_or_default(), shown(error));
+    Error::invalid(cause).hint(match line {
+        Some(line) if line.starts_with('\t') => "indent with spaces, not tabs",
+        _ => "write one `key: value` on each line, and quote a value that has punctuation",
+    })
+}
+
+#[derive(Clone, Copy)]
+struct Mapping<'a> {
+    source: &'a str,
+    /// The bytes of keys and values that may still be read.
+    budget: &'a Cell<usize>,
+    is_top: bool,
+}
+
+impl<'de> DeserializeSeed<'de> for Mapping<'_> {
+    type Value = Written;
+
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Written, D::Error> {
+        deserializer.deserialize_any(self)
+    }
+}
+
+impl<'de> Visitor<'de> for Mapping<'_> {
+    type Value = Written;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("keys with their values")
+    }
+
+    fn visit_unit<E: de::Error>(self) -> Result<Written, E> {
+        Ok(Written::Null)
+    }
+
+    fn visit_none<E: de::Error>(self) -> Result<Written, E> {
+        Ok(Written::Null)
+    }
+
+    /// Not left to the default, which would quote all of a file that was named by mistake.
+    fn visit_str<E: de::Error>(self, _: &str) -> Result<Written, E> {
+        Ok(Written::Other)
+    }
+
+    fn visit_seq<A: de::SeqAccess<'de>>(self, list: A) -> Result<Written, A::Error> {
+        IgnoredAny.visit_seq(list).map(|_| Written::Other)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Written, A::Error> {
+        let mut items = Vec::new();
+        while let Some(key) = map.next_key::<Key>()? {
+            let value = if self.is_top && key.text() == EXTRA {
+                map.next_value_seed(Self { is_top: false, ..self })?
+            } else if self.is_top && !KEYS.contains(&key.text()) {
+                map.next_value::<IgnoredAny>().map(|_| Written::Other)?
+            } else {
+                map.next_value::<Option<String>>()?.map_or(Written::Null, Written::Text)
+            };
+            let text = if let Written::Text(text) = &value { text.len() } else { 0 };
+            let left = self.budget.get().checked_sub(key.text().len() + text);
+            self.budget.set(left.ok_or_else(|| de::Error::custom("it expands past 64 KiB"))?);
+            items.push(key.item(self.source, value));
+        }
+        Ok(Written::Map(items))
+    }
+}

@@ -1,0 +1,177 @@
+//! Checking a folder against a manifest, without following links or opening special files.
+
+use std::fs::{self, DirEntry, File};
+use std::io;
+use std::ops::ControlFlow;
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use super::hashing::{Files, hash_files};
+use crate::context::Ctx;
+use crate::error::{IoContext, Result};
+use crate::format::manifest::{Manifest, Node};
+
+/// Sorted paths.
+#[derive(Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Differences {
+    /// Of another type, mode, target or content.
+    pub damaged: Vec<String>,
+    pub missing: Vec<String>,
+    pub extra: Vec<String>,
+}
+
+impl Differences {
+    pub fn is_empty(&self) -> bool {
+        self.damaged.is_empty() && self.missing.is_empty() && self.extra.is_empty()
+    }
+}
+
+/// With `stop_early`, the result has some of the differences, if there are any.
+pub async fn compare(
+    ctx: &Ctx,
+    manifest: &Arc<Manifest>,
+    dir: &Path,
+    stop_early: bool,
+) -> Result<Differences> {
+    let mut folder = Folder { manifest: manifest.clone(), dir: dir.into(), to_hash: Vec::new() };
+    let (walked, folder) = ctx.cpu.run(move || (folder.walk(stop_early), Arc::new(folder))).await;
+    let mut differences = walked?;
+    if !stop_early || differences.is_empty() {
+        ctx.progress.begin("verifying", (0..folder.count()).map(|file| folder.size(file)).sum());
+        hash_files(ctx, folder.clone(), |file, hash| {
+            let wanted = manifest.file(folder.to_hash[file]);
+            if hash != Some(wanted.hash) {
+                differences.damaged.push(wanted.path.into());
+                if stop_early {
+                    return ControlFlow::Break(());
+                }
+            }
+            ControlFlow::Continue(())
+        })
+        .await?;
+    }
+    differences.damaged.sort();
+    differences.extra.sort();
+    Ok(differences)
+}
+
+struct Folder {
+    manifest: Arc<Manifest>,
+    dir: PathBuf,
+    /// The numbers of the files that are right in all but, perhaps, their content.
+    to_hash: Vec<usize>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Seen {
+    Not,
+    Right,
+    Wrong,
+}
+
+impl Folder {
+    fn walk(&mut self, stop_early: bool) -> Result<Differences> {
+        let entries = self.manifest.entries();
+        let mut differences = Differences::default();
+        let mut seen = vec![Seen::Not; entries.len()];
+        let mut ahead = vec![(PathBuf::new(), Seen::Right)];
+        while let Some((folder, state)) = ahead.pop() {
+            let on_disk = self.dir.join(&folder);
+            let listing = match fs::read_dir(&on_disk) {
+                // It is reported already, and a wrong mode may be the very thing that keeps us out.
+                Err(_) if state != Seen::Right => continue,
+                listing => listing.at("list", &on_disk)?,
+            };
+            for child in listing {
+                let child = child.at("list", &on_disk)?;
+                let path = folder.join(child.file_name());
+                let place = path.to_str().and_then(|path| {
+                    entries.binary_search_by(|entry| entry.path.as_str().cmp(path)).ok()
+                });
+                let verdict = match place.map(|at| (at, agrees(&entries[at].node, &child))) {
+                    None => {
+                        differences.extra.push(path.to_string_lossy().into());
+                        Seen::Wrong
+                    }
+                    Some((at, Ok(true))) => {
+                        seen[at] = Seen::Right;
+                        Seen::Right
+                    }
+                    Some((_, Err(error))) if state == Seen::Right => {
+                        return Err(error).at("read", &child.path());
+                    }
+                    Some((at, _)) => {
+                        seen[at] = Seen::Wrong;
+                        differences.damaged.push(entries[at].path.clone());
+                        Seen::Wrong
+                    }
+                };
+                if stop_early && verdict == Seen::Wrong {
+                    return Ok(differences);
+                }
+                if child.file_type().is_ok_and(|kind| kind.is_dir()) {
+                    ahead.push((path, verdict));
+                }
+            }
+        }
+
+        let states = || entries.iter().zip(seen.iter().copied());
+        let missing = states().filter(|(_, seen)| *seen == Seen::Not);
+        differences.missing = missing.map(|(entry, _)| entry.path.clone()).collect();
+        let files = states().filter(|(entry, _)| matches!(entry.node, Node::File { .. }));
+        let right = files.enumerate().filter(|(_, (_, seen))| *seen == Seen::Right);
+        self.to_hash = right.map(|(number, _)| number).collect();
+        Ok(differences)
+    }
+}
+
+impl Files for Folder {
+    fn count(&self) -> usize {
+        self.to_hash.len()
+    }
+
+    fn size(&self, file: usize) -> u64 {
+        self.manifest.file(self.to_hash[file]).size
+    }
+
+    fn read(&self, file: usize, offset: u64, buffer: &mut [u8]) -> Result<bool> {
+        let path = self.dir.join(self.manifest.file(self.to_hash[file]).path);
+        let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
+        let opened = File::options().read(true).custom_flags(flags).open(&path);
+        match opened.and_then(|file| file.read_exact_at(buffer, offset)) {
+            Ok(()) => Ok(true),
+            Err(error) if is_damage(&error) => Ok(false),
+            Err(error) => Err(error).at("read", &path),
+        }
+    }
+}
+
+/// Whether a read failed for what is on the disk, as opposed to who is asking.
+fn is_damage(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::NotFound)
+        || matches!(error.raw_os_error(), Some(libc::EIO | libc::ELOOP | libc::EISDIR))
+}
+
+fn agrees(wanted: &Node, child: &DirEntry) -> io::Result<bool> {
+    let found = child.metadata()?;
+    Ok(match *wanted {
+        Node::File { mode, size, .. } => {
+            let addable = if mode & 0o100 == 0 { 0o060 } else { 0o070 };
+            found.is_file() && found.len() == size && mode_agrees(mode, found.mode(), addable)
+        }
+        Node::Folder { mode } => found.is_dir() && mode_agrees(mode, found.mode(), 0o2070),
+        Node::Link { ref target } => {
+            found.is_symlink() && fs::read_link(child.path())?.as_os_str() == target.as_str()
+        }
+    })
+}
+
+/// Kubernetes applies `fsGroup` by adding group bits, and the owner's bit with each of them.
+fn mode_agrees(wanted: u32, found: u32, addable: u32) -> bool {
+    let found = found & 0o7777;
+    let allowed = wanted | addable | (found & addable & 0o070) << 3;
+    found & wanted == wanted && found & !allowed == 0
+}

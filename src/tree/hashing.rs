@@ -1,0 +1,98 @@
+//! Hashing many files at once, span by span, so that one large file uses every thread.
+
+use std::collections::VecDeque;
+use std::ops::{ControlFlow, Range};
+use std::sync::Arc;
+
+use crate::context::Ctx;
+use crate::digest::FileHash;
+use crate::error::Result;
+use crate::format::span::{SPAN_BYTES, SpanHash, SpanHasher, merge_spans, span_count, span_range};
+
+/// Small enough to stay in a core's cache between the read and the hash.
+const BUFFER_BYTES: u64 = 256 << 10;
+const MAX_SPANS_PER_JOB: usize = 128;
+
+/// Numbered files to be hashed.
+pub trait Files: Send + Sync + 'static {
+    fn count(&self) -> usize;
+
+    fn size(&self, file: usize) -> u64;
+
+    /// Fills `buffer`, or returns false if the file does not have those bytes.
+    fn read(&self, file: usize, offset: u64, buffer: &mut [u8]) -> Result<bool>;
+}
+
+#[derive(Clone, Copy)]
+struct Span {
+    file: usize,
+    number: usize,
+}
+
+/// Gives `each` every file's number and hash, in order. A file that lacked bytes has no hash.
+pub async fn hash_files<F: Files>(
+    ctx: &Ctx,
+    files: Arc<F>,
+    mut each: impl FnMut(usize, Option<FileHash>) -> ControlFlow<()>,
+) -> Result<()> {
+    let mut waiting = jobs(&*files).into_iter();
+    let mut running = VecDeque::new();
+    let mut spans = Vec::new();
+    loop {
+        while running.len() < 4 * ctx.limits.threads
+            && let Some(job) = waiting.next()
+        {
+            let (files, job_ctx) = (files.clone(), ctx.clone());
+            running.push_back(ctx.cpu.run(move || run(&job_ctx, &*files, job)));
+        }
+        let Some(oldest) = running.pop_front() else { return Ok(()) };
+        for (file, hash) in oldest.await? {
+            spans.push(hash);
+            if spans.len() == span_count(files.size(file)) {
+                let whole: Option<Vec<_>> = spans.drain(..).collect();
+                if each(file, whole.map(|spans| merge_spans(&spans))).is_break() {
+                    return Ok(());
+                }
+            }
+        }
+    }
+}
+
+/// Groups small files, since handing a job to a thread costs more than hashing one of them.
+fn jobs(files: &impl Files) -> Vec<Vec<Span>> {
+    let mut jobs = Vec::new();
+    let (mut job, mut bytes) = (Vec::new(), 0);
+    for file in 0..files.count() {
+        let size = files.size(file);
+        for number in 0..span_count(size) {
+            let Range { start, end } = span_range(size, number);
+            job.push(Span { file, number });
+            bytes += end - start;
+            if bytes >= SPAN_BYTES || job.len() == MAX_SPANS_PER_JOB {
+                jobs.push(std::mem::take(&mut job));
+                bytes = 0;
+            }
+        }
+    }
+    jobs.push(job);
+    jobs
+}
+
+fn run(ctx: &Ctx, files: &impl Files, job: Vec<Span>) -> Result<Vec<(usize, Option<SpanHash>)>> {
+    let mut buffer = vec![0; BUFFER_BYTES as usize];
+    let mut hash = |Span { file, number }| {
+        let size = files.size(file);
+        let range = span_range(size, number);
+        let mut hasher = SpanHasher::new(size, number);
+        for offset in range.clone().step_by(BUFFER_BYTES as usize) {
+            let part = &mut buffer[..(range.end - offset).min(BUFFER_BYTES) as usize];
+            if !files.read(file, offset, part)? {
+                return Ok((file, None));
+            }
+            hasher.update(part);
+        }
+        ctx.progress.advance(range.end - range.start);
+        Ok((file, Some(hasher.finish())))
+    };
+    job.into_iter().map(&mut hash).collect()
+}

@@ -1,0 +1,13 @@
+//! Folders on disk: reading one to push it, and checking one against a manifest.
+
+mod compare;
+mod hashing;
+mod links;
+mod scan;
+mod source;
+#[cfg(test)]
+mod tests;
+
+pub use compare::{Differences, compare};
+pub use scan::{ScanOptions, scan};
+pub use source::{SourceFile, SourceTree, digest_file, digest_tree};

@@ -1,0 +1,150 @@
+//! A scanned tree, whose files can be read as long as they stay as they were.
+
+use std::fs::{File, Metadata};
+use std::io::{self, Read};
+use std::ops::ControlFlow;
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use sha2::{Digest as _, Sha256};
+
+use super::hashing::{Files, hash_files};
+use crate::context::Ctx;
+use crate::digest::{Digest, FileHash};
+use crate::error::{Error, IoContext, Kind, Result};
+use crate::format::manifest::{Entry, Manifest, Node};
+use crate::profile::Profile;
+use crate::text::shown;
+
+#[derive(Debug)]
+pub struct SourceTree {
+    /// In the order of [`Manifest::files`].
+    pub files: Vec<SourceFile>,
+    /// Sorted, and complete but for the hashes.
+    pub(super) entries: Vec<Entry>,
+}
+
+#[derive(Debug)]
+pub struct SourceFile {
+    pub size: u64,
+    path: PathBuf,
+    version: Version,
+}
+
+/// What a write to a file, or its replacement, cannot leave as it was.
+#[derive(Debug, PartialEq, Eq)]
+struct Version {
+    inode: u64,
+    size: u64,
+    modified: (i64, i64),
+    changed: (i64, i64),
+}
+
+impl Version {
+    fn of(found: &Metadata) -> Self {
+        Self {
+            inode: found.ino(),
+            size: found.len(),
+            modified: (found.mtime(), found.mtime_nsec()),
+            changed: (found.ctime(), found.ctime_nsec()),
+        }
+    }
+}
+
+impl SourceTree {
+    /// `hashes` has one hash for each of [`Self::files`].
+    pub fn manifest(&self, hashes: &[FileHash], profile: Option<Profile>) -> Result<Manifest> {
+        assert_eq!(hashes.len(), self.files.len(), "every file has a hash");
+        let mut entries = self.entries.clone();
+        let slots = entries.iter_mut().filter_map(|entry| match &mut entry.node {
+            Node::File { hash, .. } => Some(hash),
+            _ => None,
+        });
+        slots.zip(hashes).for_each(|(slot, hash)| *slot = *hash);
+        Manifest::new(entries, profile)
+    }
+}
+
+impl SourceFile {
+    pub(super) fn new(path: PathBuf, found: &Metadata) -> Self {
+        Self { size: found.len(), path, version: Version::of(found) }
+    }
+
+    /// Fills `buf` with bytes of the file as it was scanned.
+    pub fn read_at(&self, offset: u64, buf: &mut [u8]) -> Result<()> {
+        // Without O_NONBLOCK, a pipe that took the file's place would hang the open.
+        let file = match File::options().read(true).custom_flags(libc::O_NONBLOCK).open(&self.path)
+        {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Err(self.changed()),
+            opened => opened.at("read", &self.path)?,
+        };
+        let read = file.read_exact_at(buf, offset);
+        let cut_short = read.as_ref().is_err_and(|e| e.kind() == io::ErrorKind::UnexpectedEof);
+        if cut_short || Version::of(&file.metadata().at("read", &self.path)?) != self.version {
+            return Err(self.changed());
+        }
+        read.at("read", &self.path)
+    }
+
+    pub fn changed(&self) -> Error {
+        Error::invalid(format!("{} changed while it was read", shown(self.path.display())))
+            .hint("wait until whatever writes it has finished, then try again")
+    }
+}
+
+impl Files for SourceTree {
+    fn count(&self) -> usize {
+        self.files.len()
+    }
+
+    fn size(&self, file: usize) -> u64 {
+        self.files[file].size
+    }
+
+    fn read(&self, file: usize, offset: u64, buffer: &mut [u8]) -> Result<bool> {
+        self.files[file].read_at(offset, buffer).map(|()| true)
+    }
+}
+
+/// The digest that `tree` would get if it were pushed without a profile.
+pub async fn digest_tree(ctx: &Ctx, tree: Arc<SourceTree>) -> Result<Digest> {
+    ctx.progress.begin("hashing", tree.files.iter().map(|file| file.size).sum());
+    let mut hashes = Vec::with_capacity(tree.files.len());
+    hash_files(ctx, tree.clone(), |_, hash| {
+        hashes.extend(hash);
+        ControlFlow::Continue(())
+    })
+    .await?;
+    ctx.cpu.run(move || Ok(tree.manifest(&hashes, None)?.digest())).await
+}
+
+/// The SHA-256 of a file, or of what a pipe delivers.
+pub fn digest_file(path: &Path) -> Result<Digest> {
+    let mut file = File::open(path).at("read", path).map_err(absent_is_invalid)?;
+    let before = file.metadata().at("read", path)?;
+    if !before.is_file() && !std::os::unix::fs::FileTypeExt::is_fifo(&before.file_type()) {
+        return Err(Error::invalid(format!("{} is not a file", shown(path.display())))
+            .hint("name a file or a folder"));
+    }
+    let (mut hasher, mut buffer) = (Sha256::new(), vec![0; 256 << 10]);
+    loop {
+        match file.read(&mut buffer) {
+            Ok(0) => break,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            read => hasher.update(&buffer[..read.at("read", path)?]),
+        }
+    }
+    if before.is_file() && Version::of(&file.metadata().at("read", path)?) != Version::of(&before) {
+        return Err(SourceFile::new(path.into(), &before).changed());
+    }
+    Ok(Digest(hasher.finalize().into()))
+}
+
+/// A path on the command line that names nothing is a mistake in the input.
+pub(super) fn absent_is_invalid(error: Error) -> Error {
+    match error.kind {
+        Kind::NotFound => Error { kind: Kind::InvalidInput, ..error },
+        _ => error,
+    }
+}
