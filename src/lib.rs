@@ -11,6 +11,7 @@ mod disk;
 mod error;
 mod format;
 mod names;
+mod peer;
 mod profile;
 mod store;
 mod text;

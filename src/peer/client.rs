@@ -1,0 +1,164 @@
+//! Which peers to ask for a stream, in what order, and which to ask no more.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::future::join_all;
+use futures::stream::{self, BoxStream, StreamExt};
+use parking_lot::Mutex;
+use tokio::sync::{OnceCell, mpsc};
+use tokio::time::{Instant, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::PeerUrl;
+use super::exchange::{Exchange, Load};
+use super::wire::{MAX_FRAMES, Request};
+use crate::context::{Ctx, Task};
+use crate::digest::{Checksum, StreamId};
+use crate::format::pack::{PackId, PackedFrame};
+
+const RESOLVE_TIMEOUT: Duration = Duration::from_secs(3);
+/// In a large fleet, the store is nearer than the next peer after this many.
+const MOST_ASKED: usize = 16;
+/// Once failing peers have cost this much, only those that have answered before are asked.
+const MOST_TIME_LOST: Duration = Duration::from_secs(5);
+
+pub struct Peers {
+    ctx: Ctx,
+    urls: Vec<PeerUrl>,
+    token: Option<String>,
+    peers: OnceCell<Vec<Peer>>,
+    load: Load,
+    lost: Mutex<LostTime>,
+}
+
+struct Peer {
+    address: SocketAddr,
+    /// As the user named it.
+    url: PeerUrl,
+    answered: AtomicBool,
+    /// Also ends the other requests to it that are under way.
+    dropped: CancellationToken,
+}
+
+/// Time spent on requests that failed, with what overlaps counted once.
+#[derive(Default)]
+struct LostTime {
+    total: Duration,
+    until: Option<Instant>,
+}
+
+impl Peers {
+    pub fn new(ctx: &Ctx, urls: &[PeerUrl], token: Option<String>) -> Arc<Self> {
+        Arc::new(Self {
+            ctx: ctx.clone(),
+            urls: urls.to_vec(),
+            token: super::trimmed(token.as_deref()).map(Into::into),
+            peers: OnceCell::new(),
+            load: Load::default(),
+            lost: Mutex::default(),
+        })
+    }
+
+    /// Those of `frames` that peers have: each at most once, in any order, checked against its sum.
+    pub fn fetch(
+        self: &Arc<Self>,
+        pack: PackId,
+        mut frames: Vec<PackedFrame>,
+    ) -> BoxStream<'static, (PackedFrame, Bytes)> {
+        frames.sort_by_key(|packed| packed.position);
+        frames.dedup();
+        let peers = self.clone();
+        // A task of its own, so that the time our caller spends elsewhere is not held against a peer.
+        let started = async move {
+            let (found, receiver) = mpsc::channel(1);
+            let task = Task::spawn(async move {
+                for batch in frames.chunks(MAX_FRAMES) {
+                    peers.gather(Request { pack, frames: batch.to_vec() }, &found).await;
+                }
+            });
+            stream::unfold((receiver, task), |(mut receiver, task)| async {
+                Some((receiver.recv().await?, (receiver, task)))
+            })
+        };
+        stream::once(started).flatten().boxed()
+    }
+
+    async fn gather(&self, mut request: Request, found: &mpsc::Sender<(PackedFrame, Bytes)>) {
+        let peers = self.peers.get_or_init(|| self.resolve()).await;
+        let mut order: Vec<_> = peers.iter().collect();
+        order.sort_by_cached_key(|peer| rank(request.pack.stream, peer.address));
+        for peer in order.into_iter().filter(|peer| self.is_worth_asking(peer)).take(MOST_ASKED) {
+            let started = Instant::now();
+            let mut given = Vec::new();
+            let asking = async {
+                let token = self.token.as_deref();
+                let mut exchange =
+                    Exchange::start(peer.address, token, &request, &self.load).await?;
+                while let Some((packed, stored)) = exchange.next().await? {
+                    peer.answered.store(true, Relaxed);
+                    let Ok(place) = found.reserve().await else { break };
+                    self.ctx.traffic.peer.add(stored.len() as u64);
+                    given.push(packed.position);
+                    place.send((packed, stored));
+                }
+                peer.answered.store(true, Relaxed);
+                Ok::<_, String>(())
+            };
+            if let Some(Err(why)) = peer.dropped.run_until_cancelled(asking).await {
+                self.drop_peer(peer, &why, started);
+            }
+            request.frames.retain(|packed| given.binary_search(&packed.position).is_err());
+            if request.frames.is_empty() {
+                break;
+            }
+        }
+    }
+
+    fn is_worth_asking(&self, peer: &Peer) -> bool {
+        !peer.dropped.is_cancelled()
+            && (peer.answered.load(Relaxed) || self.lost.lock().total < MOST_TIME_LOST)
+    }
+
+    fn drop_peer(&self, peer: &Peer, why: &str, asked: Instant) {
+        let mut lost = self.lost.lock();
+        if peer.dropped.is_cancelled() {
+            return;
+        }
+        peer.dropped.cancel();
+        let since = lost.until.map_or(asked, |until| until.max(asked));
+        *lost = LostTime { total: lost.total + since.elapsed(), until: Some(Instant::now()) };
+        let (name, address) = (peer.url.to_string(), peer.address.to_string());
+        let named = if name == address { name } else { format!("{name} ({address})") };
+        tracing::warn!("going on without the peer {named}: {why}");
+    }
+
+    async fn resolve(&self) -> Vec<Peer> {
+        let lookups = self.urls.iter().map(|url| async move {
+            let Ok(Ok(addresses)) = timeout(RESOLVE_TIMEOUT, url.resolve()).await else {
+                tracing::warn!("going on without the peer {url}: its name does not resolve");
+                return Vec::new();
+            };
+            let peer = |address| Peer {
+                address,
+                url: url.clone(),
+                answered: AtomicBool::new(false),
+                dropped: CancellationToken::new(),
+            };
+            addresses.into_iter().map(peer).collect()
+        });
+        let mut peers: Vec<_> = join_all(lookups).await.into_iter().flatten().collect();
+        peers.sort_by_key(|peer| peer.address);
+        peers.dedup_by_key(|peer| peer.address);
+        peers
+    }
+}
+
+/// Rendezvous hashing: the lowest rank is asked first. Clients of every release must agree on it,
+/// or a fleet in mid-upgrade reads the store twice.
+pub(super) fn rank(stream: StreamId, address: SocketAddr) -> Checksum {
+    Checksum::of(format!("{stream} {address}").as_bytes())
+}
