@@ -48,7 +48,7 @@ pub fn parse(bytes: &[u8], sets: &[Assignment]) -> Result<Profile> {
     }
     let text = encoding::decode(bytes)?;
     let items = if text.trim_start().starts_with('{') {
-        // YAML may open with a brace too, and forgives JSON a trailing comma.
+        // YAML may open with a brace too.
         json::read(&text).or_else(|error| yaml::read(&text).map_err(|_| error))?
     } else {
         yaml::read(&text)?
@@ -144,7 +144,7 @@ fn build(fields: &Fields) -> Result<Profile> {
         );
     }
     let extra = fields.values().filter(|item| item.key.starts_with(EXTRA_PREFIX));
-    let profile = Profile {
+    Ok(Profile {
         schema: fields["schema"].schema()?,
         model_source: fields["model_source"].digest()?,
         options: fields["options"].digest()?,
@@ -160,8 +160,7 @@ fn build(fields: &Fields) -> Result<Profile> {
         batch: fields["batch"].number()?,
         sequence: fields["sequence"].number()?,
         extra: extra.map(Item::extra).collect::<Result<_>>()?,
-    };
-    Ok(profile)
+    })
 }
 
 impl Item {

@@ -10,10 +10,55 @@ use crate::error::{Error, Result};
 use crate::text::shown;
 
 pub fn read(source: &str) -> Result<Vec<Item>> {
+    let source = &relax(source);
     Object { source, is_top: true }.read(source).map_err(|error| {
         Error::invalid(format!("the JSON is malformed: {}", shown(error)))
             .hint("correct it, or start again from `onggi profile template`")
     })
+}
+
+/// Blanks the comments and trailing commas that editors allow. Everything keeps its line.
+fn relax(source: &str) -> String {
+    let mut plain = String::new();
+    let mut open_comma = None;
+    let mut rest = source;
+    while let Some(first) = rest.chars().next() {
+        let comment = if rest.starts_with("//") {
+            rest.lines().next()
+        } else {
+            rest.strip_prefix("/*").and_then(|text| text.find("*/")).map(|end| &rest[..end + 4])
+        };
+        let len = match (comment, first) {
+            (Some(comment), _) => comment.len(),
+            (None, '"') => string_len(rest),
+            (None, _) => first.len_utf8(),
+        };
+        let (token, after) = rest.split_at(len);
+        rest = after;
+        if comment.is_some() {
+            plain.extend(token.chars().map(|c| if c == '\n' { c } else { ' ' }));
+            continue;
+        }
+        if let (Some(at), '}') = (open_comma, first) {
+            plain.replace_range(at..=at, " ");
+        }
+        if !first.is_whitespace() {
+            open_comma = (first == ',').then_some(plain.len());
+        }
+        plain.push_str(token);
+    }
+    plain
+}
+
+/// The length of the quoted string that `text` starts with.
+fn string_len(text: &str) -> usize {
+    let mut escaped = true;
+    let closes = |c| {
+        let closes = c == '"' && !escaped;
+        escaped = c == '\\' && !escaped;
+        closes
+    };
+    text.find(closes).map_or(text.len(), |at| at + 1)
 }
 
 #[derive(Clone, Copy)]

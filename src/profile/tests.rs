@@ -1,1 +1,252 @@
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use serde_json::json;
 
+use super::*;
+use crate::error::Kind;
+
+fn yaml() -> String {
+    let lines = sample().fields().into_iter().map(|(key, value)| format!("{key}: {value}\n"));
+    format!("schema: onggi.profile.v1\n{}", lines.collect::<String>())
+}
+
+fn json() -> String {
+    serde_json::to_string_pretty(&sample()).unwrap()
+}
+
+/// The sample with one line's value written anew.
+fn with(key: &str, value: &str) -> String {
+    let rewrite = |line: &str| match line.split_once(':') {
+        Some((name, _)) if name == key => format!("{key}: {value}\n"),
+        _ => format!("{line}\n"),
+    };
+    yaml().lines().map(rewrite).collect()
+}
+
+fn sets(texts: &[&str]) -> Vec<Assignment> {
+    texts.iter().map(|text| text.parse().unwrap()).collect()
+}
+
+#[track_caller]
+fn assert_refused(text: impl AsRef<[u8]>, expected: &str) {
+    let error = parse(text.as_ref(), &[]).unwrap_err();
+    assert_eq!(error.kind, Kind::InvalidInput);
+    assert!(error.to_string().contains(expected), "{error}");
+}
+
+#[test]
+fn every_ordinary_encoding_reads_alike() {
+    for clean in [yaml(), json()] {
+        let clean = clean.replace("rngd-pd", "런타임");
+        let wanted = Profile { runtime: "런타임@fafd820".into(), ..sample() };
+        for text in [clean.clone(), format!("\u{feff}{clean}")] {
+            for newline in ["\n", "\r\n", "\r"] {
+                let text = text.replace('\n', newline);
+                let little = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+                let big = text.encode_utf16().flat_map(u16::to_be_bytes).collect();
+                for bytes in [text.into_bytes(), little, big] {
+                    assert_eq!(parse(&bytes, &[]).unwrap(), wanted);
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn other_spellings_of_the_same_profile_read_alike() {
+    for text in [
+        format!("# a comment\n---\n{}...\n", yaml()),
+        format!("{}---\n", yaml()),
+        format!("{}extra:\n", yaml()),
+        format!("{}extra: {{}}\n", yaml()),
+        format!("{{{}}}", yaml().replace('\n', ", ")),
+        json().replace(" 256", " 256,"),
+        json().replace("  ", "\t"),
+        json().replace(" 256", " /* \"tokens\" */ 256, // at most"),
+        json().replace(" 256", " 256.0"),
+        json().replace("rngd\"", "\\u0072ngd\""),
+        with("tp", "\"1\""),
+        with("device", "\" rngd \\n\""),
+        with("device", "|\n  rngd"),
+        with("sdk", "&v 2026.4.0").replace("firmware: 2026.4.0", "firmware: *v"),
+        with("options", &format!("SHA256:{}", "CD".repeat(32))),
+    ] {
+        assert_eq!(parse(text.as_bytes(), &[]).expect(&text), sample(), "{text}");
+    }
+}
+
+#[test]
+fn yaml_scalars_are_the_text_as_written() {
+    for written in ["2.10", "010", "no", "1e3", "0x1F", "1_000", "2026-04-01", "12:30", "tile<8>"] {
+        let text = format!("{}extra: {{{written}: {written}}}\n", with("sdk", written));
+        let profile = parse(text.as_bytes(), &[]).unwrap();
+        assert_eq!((&*profile.sdk, &*profile.extra[written]), (written, written));
+    }
+}
+
+#[test]
+fn json_strings_may_hold_what_looks_like_a_comment() {
+    let wanted = Profile { sdk: r#"s3://a/*b*/ \" ,} \"#.into(), ..sample() };
+    assert_eq!(parse(&serde_json::to_vec(&wanted).unwrap(), &[]).unwrap(), wanted);
+}
+
+#[test]
+fn refusals_name_the_field_and_its_line() {
+    for (key, value, expected) in [
+        ("sdk", "", "line 6: sdk is blank"),
+        ("sdk", "null", "line 6: sdk is blank"),
+        ("sdk", "' '", "line 6: sdk is blank"),
+        ("sdk", "'*'", "line 6: sdk is '*'"),
+        ("sdk", "*", "malformed at sdk"),
+        ("sdk", "Unknown", "line 6: sdk is 'Unknown'"),
+        ("sdk", "<no value>", "line 6: sdk is still the placeholder"),
+        ("sdk", "\"a\\tb\"", "line 6: sdk holds the control character U+0009"),
+        ("sdk", "a\u{200b}", "line 6: sdk holds the control character U+200B"),
+        ("sdk", "[1, 2]", "malformed at sdk"),
+        ("options", "sha256:<64 hex>", "line 3: options is still the placeholder"),
+        ("options", "sha256:abc", "line 3: options is 'sha256:abc', not a digest"),
+        ("options", &format!("sha256:{}", "0".repeat(64)), "line 3: options is all zeros"),
+        ("batch", "0", "line 13: batch is '0'"),
+        ("batch", "-1", "line 13: batch is '-1'"),
+        ("batch", "1.5", "line 13: batch is '1.5'"),
+        ("batch", "1.000", "line 13: batch is '1.000'"),
+        ("batch", "4294967296", "line 13: batch is '4294967296'"),
+        ("schema", "onggi.profile.v2\nsigned: yes", "upgrade onggi"),
+    ] {
+        assert_refused(with(key, value), expected);
+    }
+    for (more, expected) in [
+        ("batch: 4", "line 15: batch is given twice, first on line 13"),
+        ("firmwre: [1]", "line 15: unknown key 'firmwre'; did you mean 'firmware'?"),
+        ("SDK: 1", "did you mean 'sdk'?"),
+        ("extra.driver: 1", "go under extra"),
+        ("extra:\n  a: 1\n  a: 2", "line 17: extra.a is given twice, first on line 16"),
+        ("extra: {a: unknown}", "line 15: extra.a is 'unknown'"),
+        ("extra: {'': a}", "is not a usable key"),
+        ("extra: [a]", "line 15: extra is not a mapping"),
+        ("---\nsdk: 1", "several YAML documents"),
+    ] {
+        assert_refused(yaml() + more, expected);
+    }
+    assert_refused(yaml().replace("tp: 1\n", ""), "tp is missing");
+    assert_refused("# nothing\n", "the profile is empty");
+    assert_refused("", "the profile is empty");
+    assert_refused(b"sdk: 1\ndevice: caf\xe9", "line 2 is not UTF-8");
+}
+
+#[test]
+fn json_is_refused_as_json() {
+    let sdk = |value| json().replace("\"sdk\": \"2026.4.0\"", &format!("\"sdk\": {value}"));
+    assert_refused(sdk("2.10"), "quote it: \"2.10\"");
+    assert_refused(sdk("null"), "line 7: sdk is blank");
+    assert_refused(sdk("{}"), "line 7: sdk is a list or a mapping");
+    assert_refused(sdk("\"1\", \"sdk\": \"1\""), "line 7: sdk is given twice");
+    assert_refused(sdk("\"1\", \"extra\": {\"a\": true}"), "line 7: extra.a is 'true'");
+    assert_refused(sdk("\"1\" \"x\""), "the JSON is malformed");
+    // A trailing comma does not change what the values mean.
+    assert_refused(sdk("2.10").replace(" 256", " 256,"), "quote it: \"2.10\"");
+}
+
+#[test]
+fn a_file_named_by_mistake_is_not_quoted() {
+    let error = parse(b"wJalrXUtnFEMI-secret\n", &[]).unwrap_err().to_string();
+    assert!(error.contains("not a mapping") && !error.contains("secret"), "{error}");
+}
+
+#[test]
+fn sizes_aliases_and_nesting_are_bounded() {
+    let padded = |len: usize| format!("{}#{}", yaml(), " ".repeat(len - yaml().len() - 1));
+    assert_eq!(parse(padded(MAX_PROFILE_BYTES).as_bytes(), &[]).unwrap(), sample());
+    assert_refused(padded(MAX_PROFILE_BYTES + 1), "larger than 64 KiB");
+
+    let copies: String = (0..2000).map(|n| format!("  k{n}: *long\n")).collect();
+    let long = with("sdk", &format!("&long {}", "x".repeat(30_000)));
+    assert_refused(format!("{long}extra:\n{copies}"), "expands past 64 KiB");
+
+    let level = |n: usize| format!("a{0}: &a{0} [{1}]\n", n + 1, format!("*a{n},").repeat(9));
+    let levels: String = (0..30).map(level).collect();
+    assert_refused(format!("a0: &a0 x\n{levels}extra: *a30"), "unknown key 'a0'");
+    assert_refused("[".repeat(60_000), "brackets");
+    assert_refused("- ".repeat(30_000), "not a mapping");
+    assert_refused("{\"a\":".repeat(12_000), "the JSON is malformed");
+}
+
+#[test]
+fn assignments_fill_in_the_template() {
+    assert_refused(TEMPLATE, "line 5: model_source is still the placeholder");
+    let assign = |(key, value)| format!("{key}={value}").parse().unwrap();
+    let all: Vec<Assignment> = sample().fields().into_iter().map(assign).collect();
+    assert_eq!(parse(TEMPLATE.as_bytes(), &all).unwrap(), sample());
+    for left_out in 0..all.len() {
+        let mut some = all.clone();
+        some.remove(left_out);
+        assert!(parse(TEMPLATE.as_bytes(), &some).is_err());
+    }
+}
+
+#[test]
+fn the_last_assignment_wins_and_may_supply_a_key() {
+    let text = yaml().replace("tp: 1\n", "") + "extra: {a: 1, b: 2}";
+    let profile = parse(text.as_bytes(), &sets(&["tp=8", "tp=2\n", "extra.b=x=y"])).unwrap();
+    let extra = [("a".into(), "1".into()), ("b".into(), "x=y".into())].into();
+    assert_eq!(profile, Profile { tp: 2, extra, ..sample() });
+}
+
+#[test]
+fn bad_assignments_are_refused_by_themselves() {
+    for (text, expected) in [
+        ("firmware", "FIELD=VALUE"),
+        ("firmware=", "firmware is blank"),
+        ("firmwre=1", "did you mean 'firmware'?"),
+        ("batch=many", "batch is 'many'"),
+        ("options=1", "not a digest"),
+        ("extra=1", "extra.KEY=VALUE"),
+        ("extra.=1", "not a usable key"),
+    ] {
+        let error = text.parse::<Assignment>().unwrap_err();
+        assert!(error.to_string().contains(expected), "{error}");
+    }
+}
+
+#[test]
+fn mismatches_keep_their_types_and_padding_only_grows() {
+    let of = |texts| parse(yaml().as_bytes(), &sets(texts)).unwrap();
+    let request = of(&["extra.a=1"]);
+    let candidate = of(&["tp=2", "batch=8", "sequence=128", "extra.b=2"]);
+    let expected = json!([
+        {"field": "tp", "wanted": 1, "found": 2},
+        {"field": "sequence", "wanted": 256, "found": 128},
+        {"field": "extra.a", "wanted": "1", "found": null},
+        {"field": "extra.b", "wanted": null, "found": "2"},
+    ]);
+    assert_eq!(json!(mismatches(&request, &candidate, true)), expected);
+    assert_eq!(mismatches(&request, &candidate, false)[1].reason(), "batch differs");
+    assert_eq!(mismatches(&request, &request, false), []);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn an_edited_profile_is_refused_or_survives_a_round_trip(
+        as_json: bool,
+        edits in prop::collection::vec((any::<prop::sample::Index>(), "[ -~\n\té]{0,3}"), 1..4),
+    ) {
+        let mut bytes = if as_json { json() } else { yaml() }.into_bytes();
+        for (at, text) in edits {
+            let at = at.index(bytes.len());
+            bytes.splice(at..=at, text.bytes());
+        }
+        match parse(&bytes, &[]) {
+            Ok(profile) => {
+                let again = parse(&serde_json::to_vec(&profile).unwrap(), &[]);
+                prop_assert_eq!(again.unwrap(), profile);
+            }
+            Err(error) => prop_assert!(error.kind == Kind::InvalidInput && error.hint.is_some()),
+        }
+    }
+}
