@@ -117,3 +117,99 @@ impl<'a> AnswerReader<'a> {
         Ok(Some(Item::Present(packed, stored)))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    /// A request for frames with these stored bytes, and the answer that gives the chosen ones.
+    fn exchange(frames: &[(Vec<u8>, bool)]) -> (Request, Vec<u8>, Vec<Item>) {
+        let pack = PackId { stream: StreamId([1; 16]), nonce: Nonce([2; 16]) };
+        let (mut request, mut answer, mut items) =
+            (Request { pack, frames: Vec::new() }, Vec::new(), Vec::new());
+        for (position, (stored, present)) in (0..).step_by(100).zip(frames) {
+            let packed = PackedFrame { frame: Frame::of(position, 100, stored), position };
+            request.frames.push(packed);
+            if *present {
+                answer.push(PRESENT);
+                answer.extend(stored);
+                items.push(Item::Present(packed, stored.clone()));
+            } else {
+                answer.extend([WAIT, ABSENT]);
+                items.extend([Item::Wait, Item::Absent]);
+            }
+        }
+        (request, answer, items)
+    }
+
+    /// The items up to the end or to the first error.
+    fn read(request: &Request, answer: &[u8], step: usize) -> Vec<Item> {
+        let (mut reader, mut items) = (AnswerReader::new(request), Vec::new());
+        for mut input in answer.chunks(step) {
+            while !input.is_empty() {
+                let Ok(item) = reader.next(&mut input) else { return items };
+                items.extend(item);
+            }
+        }
+        items
+    }
+
+    #[test]
+    fn the_released_request_is_unchanged() {
+        let (mut request, ..) = exchange(&[(vec![0; 3], true)]);
+        request.frames[0].position = 258;
+        let numbers = "0100000002010000000000006400000003000000";
+        let sum = Checksum::of(&[0; 3]);
+        let expected = format!("{}{}{numbers}{sum}", "01".repeat(16), "02".repeat(16));
+        assert_eq!(hex::encode(request.encode()), expected);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn bodies_read_back_however_they_are_split(
+            frames in vec((vec(any::<u8>(), 1..100), any::<bool>()), 1..8),
+            step in 1..200usize,
+        ) {
+            let (request, answer, items) = exchange(&frames);
+            prop_assert_eq!(&Request::decode(&request.encode()).unwrap(), &request);
+            prop_assert_eq!(read(&request, &answer, step), items);
+        }
+
+        #[test]
+        fn damaged_bodies_give_nothing_implausible_or_wrong(
+            frames in vec((vec(any::<u8>(), 1..100), any::<bool>()), 1..8),
+            edits in vec((any::<usize>(), any::<u8>()), 1..4),
+            cut in prop_oneof![Just(0), 0..40usize],
+        ) {
+            let damage = |mut bytes: Vec<u8>| {
+                for &(at, byte) in &edits {
+                    let at = at % bytes.len();
+                    bytes[at] = byte;
+                }
+                bytes.truncate(bytes.len().saturating_sub(cut));
+                bytes
+            };
+            let (request, answer, _) = exchange(&frames);
+            if let Ok(Request { frames, .. }) = Request::decode(&damage(request.encode())) {
+                prop_assert!(frames.iter().all(|packed| packed.frame.is_plausible()));
+                let in_order = |a: &PackedFrame, b: &PackedFrame| a.stored_range().end <= b.position.into();
+                prop_assert!(frames.is_sorted_by(in_order));
+            }
+            for item in read(&request, &damage(answer), 7) {
+                if let Item::Present(packed, stored) = item {
+                    prop_assert_eq!(&stored, &frames[packed.position as usize / 100].0);
+                }
+            }
+        }
+    }
+}
