@@ -8,6 +8,7 @@ use std::time::{Duration, SystemTime};
 use bytes::{Buf, Bytes};
 use futures::StreamExt;
 use futures::stream::BoxStream;
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{Backend, Body, Object};
@@ -20,37 +21,73 @@ const FIRST_DELAY: Duration = Duration::from_millis(50);
 const LONGEST_DELAY: Duration = Duration::from_secs(2);
 /// How long a call may fail without progress before the run gives up.
 const PATIENCE: Duration = Duration::from_secs(60);
+/// One long attempt, or a process that was frozen, must not use up all the patience.
+const FEWEST_ATTEMPTS: u32 = 4;
+/// How long a call fails before people are told, and how often they are told again.
+const WARN_AFTER: Duration = Duration::from_secs(3);
+const WARN_EVERY: Duration = Duration::from_secs(15);
+/// How much of a download must arrive to count as progress. Keys that are written again in place
+/// hold less than this, so a download that gets this far can be resumed without mixing versions.
+const HEADWAY: u64 = 64 << 10;
 
 #[derive(Clone)]
 pub struct Client {
     backend: Arc<dyn Backend>,
     ctx: Ctx,
+    warned: Arc<Mutex<Option<Instant>>>,
 }
 
 #[derive(Default)]
 struct Backoff {
     failures: u32,
     since: Option<Instant>,
+    received: u64,
 }
 
 impl Backoff {
     /// Waits before another attempt, or gives `error` back if there should be none.
-    async fn after(&mut self, error: Error, client: &Client) -> Result<()> {
-        let since = *self.since.get_or_insert_with(Instant::now);
-        if !error.transient || since.elapsed() > PATIENCE {
+    async fn after(&mut self, mut error: Error, client: &Client) -> Result<()> {
+        if !error.transient {
             return Err(error);
         }
-        tracing::debug!("retrying: {}", error.cause);
+        let failing = self.since.get_or_insert_with(Instant::now).elapsed();
         let delay = (FIRST_DELAY * (1 << self.failures.min(10))).min(LONGEST_DELAY);
         self.failures += 1;
+        if failing > PATIENCE && self.failures >= FEWEST_ATTEMPTS {
+            let (attempts, seconds) = (self.failures, failing.as_secs());
+            error.cause += &format!(" (gave up after {attempts} attempts in {seconds} s)");
+            return Err(error);
+        }
+        if failing > WARN_AFTER && client.may_warn() {
+            tracing::warn!("{}; retrying", error.cause);
+        } else {
+            tracing::debug!("{}; retrying", error.cause);
+        }
         tokio::time::sleep(delay.mul_f64(0.5 + client.ctx.jitter() / 2.0)).await;
         Ok(())
+    }
+
+    fn received(&mut self, bytes: usize) {
+        self.received += bytes as u64;
+        if self.received >= HEADWAY {
+            *self = Self::default();
+        }
     }
 }
 
 impl Client {
     pub fn new(backend: Arc<dyn Backend>, ctx: Ctx) -> Self {
-        Self { backend, ctx }
+        Self { backend, ctx, warned: Arc::default() }
+    }
+
+    /// Many calls fail together, and one warning speaks for them all.
+    fn may_warn(&self) -> bool {
+        let mut warned = self.warned.lock();
+        let due = warned.is_none_or(|at| at.elapsed() > WARN_EVERY);
+        if due {
+            *warned = Some(Instant::now());
+        }
+        due
     }
 
     pub fn ctx(&self) -> &Ctx {
@@ -82,7 +119,7 @@ impl Client {
 
     /// As much of `range` as the object has, counted as metadata.
     pub async fn get_range(&self, key: &str, range: Range<u64>) -> Result<Option<Bytes>> {
-        let limit = range.end - range.start;
+        let limit = range.end.saturating_sub(range.start);
         self.collect(key, Some(range), limit).await
     }
 
@@ -92,26 +129,60 @@ impl Client {
         range: Option<Range<u64>>,
         limit: u64,
     ) -> Result<Option<Bytes>> {
-        self.retried(|| async {
-            let Some(mut download) = self.backend.get(key, range.clone()).await? else {
-                return Ok(None);
-            };
-            let mut bytes = Vec::new();
-            while let Some(part) = download.body.next().await.transpose()? {
-                self.ctx.traffic.metadata.add(part.len() as u64);
-                if download.len.max((bytes.len() + part.len()) as u64) > limit {
-                    return Err(Error::corrupt(format!("{key} is larger than {}", size(limit))));
+        let mut backoff = Backoff::default();
+        let mut bytes = Vec::new();
+        loop {
+            let before = bytes.len();
+            match self.collect_rest(key, range.clone(), limit, &mut bytes).await {
+                Ok(found) => return Ok(found.then(|| bytes.into())),
+                Err(error) => {
+                    if (bytes.len() as u64) < HEADWAY {
+                        bytes.clear();
+                    }
+                    backoff.received(bytes.len() - before);
+                    backoff.after(error, self).await?;
                 }
-                bytes.extend_from_slice(&part);
             }
-            Ok(Some(bytes.into()))
-        })
-        .await
+        }
+    }
+
+    /// Appends what `bytes` still lacks, and says whether the object exists.
+    async fn collect_rest(
+        &self,
+        key: &str,
+        range: Option<Range<u64>>,
+        limit: u64,
+        bytes: &mut Vec<u8>,
+    ) -> Result<bool> {
+        let held = bytes.len() as u64;
+        let rest = match range {
+            Some(range) if range.start + held >= range.end => return Ok(true),
+            Some(range) => Some(range.start + held..range.end),
+            // One byte past the limit shows an object that is too large.
+            None => (held > 0).then(|| held..limit.saturating_add(1)),
+        };
+        self.ctx.traffic.requests.add(1);
+        let Some(mut download) = self.backend.get(key, rest).await? else { return Ok(false) };
+        while let Some(part) = download.body.next().await.transpose()? {
+            self.ctx.traffic.metadata.add(part.len() as u64);
+            if download.len.max((bytes.len() + part.len()) as u64) > limit {
+                return Err(Error::corrupt(format!("{key} is larger than {}", size(limit))));
+            }
+            bytes.extend_from_slice(&part);
+        }
+        Ok(true)
     }
 
     /// Streams payload. Nothing is requested before the first read.
     pub fn read(&self, key: String, range: Range<u64>) -> RangeReader {
-        RangeReader { client: self.clone(), key, unread: range, body: None, held: Bytes::new() }
+        RangeReader {
+            client: self.clone(),
+            key,
+            unread: range,
+            body: None,
+            held: Bytes::new(),
+            backoff: Backoff::default(),
+        }
     }
 
     /// Writes under a key that may be written again: the header, a lease or a seal.
@@ -148,6 +219,7 @@ impl Client {
             next = page.next;
             if next.is_none() {
                 objects.sort_by(|a, b| a.key.cmp(&b.key));
+                objects.dedup_by(|a, b| a.key == b.key);
                 return Ok(objects);
             }
         }
@@ -179,6 +251,7 @@ pub struct RangeReader {
     body: Option<BoxStream<'static, Result<Bytes>>>,
     /// What has arrived and not been taken.
     held: Bytes,
+    backoff: Backoff,
 }
 
 impl RangeReader {
@@ -203,11 +276,10 @@ impl RangeReader {
     }
 
     async fn receive(&mut self) -> Result<Bytes> {
-        let mut backoff = Backoff::default();
         loop {
             match self.try_receive().await {
                 Ok(part) => return Ok(part),
-                Err(error) => backoff.after(error, &self.client).await?,
+                Err(error) => self.backoff.after(error, &self.client).await?,
             }
         }
     }
@@ -227,6 +299,7 @@ impl RangeReader {
         };
         let part = body.next().await.ok_or_else(cut_short)??;
         traffic.read.add(part.len() as u64);
+        self.backoff.received(part.len());
         self.unread.start += part.len() as u64;
         self.body = Some(body);
         Ok(part)

@@ -4,8 +4,12 @@
 //! writes, because some servers ignore them without saying so.
 
 mod client;
+mod folder;
+mod location;
+mod s3;
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use async_trait::async_trait;
@@ -13,8 +17,25 @@ use bytes::Bytes;
 use futures::stream::BoxStream;
 
 pub use client::{Client, RangeReader};
+pub use location::Location;
 
+use crate::context::Ctx;
 use crate::error::Result;
+
+/// Sets up access to `location`, without touching it. `anonymous` leaves S3 requests unsigned.
+pub async fn connect(location: &Location, anonymous: bool, ctx: &Ctx) -> Result<Client> {
+    let backend: Arc<dyn Backend> = match location {
+        Location::Folder(root) => Arc::new(folder::Folder::new(root.clone())),
+        Location::S3(bucket) => Arc::new(s3::S3::connect(bucket, anonymous, ctx).await?),
+    };
+    Ok(Client::new(backend, ctx.clone()))
+}
+
+/// Whether `name` could be one side of a key's `/`. Listings leave out everything else.
+fn is_key_part(name: &str) -> bool {
+    let allowed = |byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'.' | b'_' | b'-');
+    !name.is_empty() && !name.starts_with('.') && name.bytes().all(allowed)
+}
 
 /// An object's content, in parts so that a pack is never copied into one buffer.
 #[derive(Clone, Debug, Default)]
@@ -49,7 +70,7 @@ pub struct Page {
 }
 
 pub struct Download {
-    /// How many bytes `body` yields unless it breaks.
+    /// How many bytes `body` yields unless it breaks, or 0 if the server does not say.
     pub len: u64,
     pub body: BoxStream<'static, Result<Bytes>>,
 }

@@ -1,0 +1,302 @@
+//! A store in a folder. A key is a file, which appears whole and durable through a rename.
+
+use std::collections::HashSet;
+use std::fs::{self, File, Metadata, OpenOptions, Permissions};
+use std::io::{self, ErrorKind, Write};
+use std::ops::Range;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures::{StreamExt, stream};
+use parking_lot::Mutex;
+
+use super::{Backend, Body, Download, Object, Page, is_key_part};
+use crate::error::{Error, IoContext, Kind, Result};
+use crate::text::shown;
+
+/// Where files are written before they get their key.
+const UNFINISHED: &str = ".onggi-tmp";
+const UNFINISHED_PREFIX: &str = "put-";
+const PIECE: u64 = 1 << 20;
+/// How often a listing is tried in the hope of a moment when the folder does not change.
+const SCANS: usize = 4;
+
+pub struct Folder(Arc<Files>);
+
+/// The blocking half.
+struct Files {
+    root: PathBuf,
+    /// Folders whose own entries are known to be on disk.
+    durable: Mutex<HashSet<PathBuf>>,
+}
+
+impl Folder {
+    pub fn new(root: PathBuf) -> Self {
+        Self(Arc::new(Files { root, durable: Mutex::default() }))
+    }
+
+    async fn with<T: Send + 'static>(
+        &self,
+        key: &str,
+        work: impl FnOnce(&Files, &str) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (files, key) = (self.0.clone(), key.to_owned());
+        blocking(move || work(&files, &key)).await
+    }
+}
+
+/// Not on the CPU pool: these calls wait for a disk or a file server, and many should wait at once.
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| match error.try_into_panic() {
+        Ok(panic) => std::panic::resume_unwind(panic),
+        Err(_) => Err(Error::new(Kind::Cancelled, "the run is ending")),
+    })
+}
+
+#[async_trait]
+impl Backend for Folder {
+    fn location(&self) -> String {
+        shown(self.0.root.display())
+    }
+
+    async fn get(&self, key: &str, range: Option<Range<u64>>) -> Result<Option<Download>> {
+        // The first piece comes with the opening, and for most objects it is the only one.
+        let opened = self.with(key, |files, key| {
+            let Some(mut reader) = Reader::open(files.root.join(key), range)? else {
+                return Ok(None);
+            };
+            let len = reader.unread.end.saturating_sub(reader.unread.start);
+            Ok(Some((len, reader.piece()?, reader)))
+        });
+        let Some((len, first, reader)) = opened.await? else { return Ok(None) };
+        let rest = stream::try_unfold(reader, |mut reader| async {
+            if reader.unread.is_empty() {
+                return Ok(None);
+            }
+            blocking(|| Ok(reader.piece()?.map(|piece| (piece, reader)))).await
+        });
+        Ok(Some(Download { len, body: stream::iter(first.map(Ok)).chain(rest).boxed() }))
+    }
+
+    async fn put(&self, key: &str, body: Body) -> Result<()> {
+        self.with(key, move |files, key| files.put(key, &body)).await
+    }
+
+    async fn stat(&self, key: &str) -> Result<Option<Object>> {
+        self.with(key, Files::stat).await
+    }
+
+    async fn list(&self, prefix: &str, _page: Option<String>) -> Result<Page> {
+        Ok(Page { objects: self.with(prefix, Files::list).await?, next: None })
+    }
+
+    async fn delete(&self, key: &str) -> Result<()> {
+        self.with(key, |files, key| {
+            let path = files.root.join(key);
+            match found(fs::remove_file(&path)).at("delete", &path)? {
+                // Otherwise a crash could bring back a key that was seen to be gone.
+                Some(()) => sync_parent(&path),
+                None => Ok(()),
+            }
+        })
+        .await
+    }
+
+    async fn is_empty(&self) -> Result<bool> {
+        self.with("", |files, _| files.is_empty()).await
+    }
+
+    async fn now(&self) -> Result<SystemTime> {
+        self.with("", |files, _| {
+            // A file server stamps files by its own clock. Someone who cannot write ages nothing.
+            let stamp = tempfile::tempfile_in(files.root.join(UNFINISHED))
+                .and_then(|file| file.metadata()?.modified());
+            Ok(stamp.unwrap_or_else(|_| SystemTime::now()))
+        })
+        .await
+    }
+
+    async fn sweep(&self, before: SystemTime) -> Result<()> {
+        self.with(UNFINISHED, move |files, folder| {
+            let folder = files.root.join(folder);
+            for name in names(&folder, UNFINISHED_PREFIX)? {
+                let path = folder.join(name);
+                let modified = fs::symlink_metadata(&path).and_then(|file| file.modified());
+                if modified.is_ok_and(|modified| modified < before) {
+                    found(fs::remove_file(&path)).at("delete", &path)?;
+                }
+            }
+            Ok(())
+        })
+        .await
+    }
+}
+
+impl Files {
+    fn put(&self, key: &str, body: &Body) -> Result<()> {
+        let (path, unfinished) = (self.root.join(key), self.root.join(UNFINISHED));
+        self.create(&unfinished)?;
+        self.create(parent(&path))?;
+        let mut file = tempfile::Builder::new()
+            .prefix(UNFINISHED_PREFIX)
+            .rand_bytes(16)
+            .permissions(Permissions::from_mode(0o666))
+            .tempfile_in(&unfinished)
+            .at("write in", &self.root)?;
+        body.0.iter().try_for_each(|part| file.as_file_mut().write_all(part)).at("write", &path)?;
+        file.as_file().sync_all().at("write", &path)?;
+        match file.persist(&path) {
+            Ok(_) => sync_parent(&path),
+            // A collector with a short grace period took the file for a leftover.
+            Err(swept) if swept.error.kind() == ErrorKind::NotFound => Err(Error::new(
+                Kind::Unavailable,
+                format!("{key} was removed while it was written"),
+            )
+            .hint("try again")
+            .transient()),
+            Err(failed) => Err(Error::io("write", &path, &failed.error)),
+        }
+    }
+
+    fn create(&self, folder: &Path) -> Result<()> {
+        let missing: Vec<_> = folder
+            .ancestors()
+            .take_while(|above| !above.as_os_str().is_empty() && !above.is_dir())
+            .collect();
+        if !missing.is_empty() {
+            fs::create_dir_all(folder).at("create the folder", folder)?;
+            missing.into_iter().try_for_each(sync_parent)?;
+        } else if folder == self.root || self.durable.lock().contains(folder) {
+            return Ok(());
+        } else {
+            // Whoever made the folder may have done so a moment ago, and not have synced it yet.
+            sync_parent(folder)?;
+        }
+        self.durable.lock().insert(folder.to_owned());
+        Ok(())
+    }
+
+    fn stat(&self, key: &str) -> Result<Option<Object>> {
+        let path = self.root.join(key);
+        let file = found(fs::metadata(&path)).at("read", &path)?.filter(Metadata::is_file);
+        let Some(file) = file else { return Ok(None) };
+        let modified = file.modified().at("read", &path)?;
+        Ok(Some(Object { key: key.to_owned(), size: file.len(), modified }))
+    }
+
+    /// Reading a folder is not atomic: a key that replaces another could be missed along with it.
+    fn list(&self, prefix: &str) -> Result<Vec<Object>> {
+        let (group, start) = prefix.split_at(prefix.find('/').map_or(0, |slash| slash + 1));
+        let folder = self.root.join(group);
+        let changed = || fs::metadata(&folder).ok().map(|it| (it.ctime(), it.ctime_nsec()));
+        let mut objects = Vec::new();
+        for _ in 0..SCANS {
+            let before = changed();
+            let names = names(&folder, start)?;
+            let mut steady = changed() == before;
+            objects.clear();
+            for name in names.iter().filter(|name| is_key_part(name)) {
+                match self.stat(&format!("{group}{name}"))? {
+                    Some(object) => objects.push(object),
+                    None => steady &= folder.join(name).symlink_metadata().is_ok(),
+                }
+            }
+            if steady {
+                break;
+            }
+        }
+        Ok(objects)
+    }
+
+    fn is_empty(&self) -> Result<bool> {
+        let entries = match fs::read_dir(&self.root) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(true),
+            entries => entries.at("list", &self.root)?,
+        };
+        for entry in entries {
+            let entry = entry.at("list", &self.root)?;
+            let ignored = entry.file_type().is_ok_and(|kind| kind.is_dir())
+                // Only root can look into a volume's lost+found.
+                && ([UNFINISHED, "lost+found"].iter().any(|name| entry.file_name() == *name)
+                    || fs::read_dir(entry.path()).is_ok_and(|mut inside| inside.next().is_none()));
+            if !ignored {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+}
+
+struct Reader {
+    path: PathBuf,
+    file: File,
+    unread: Range<u64>,
+}
+
+impl Reader {
+    fn open(path: PathBuf, range: Option<Range<u64>>) -> Result<Option<Self>> {
+        // Without the flag, a pipe under a key's name would block for ever.
+        let file = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(&path);
+        let Some(file) = found(file).at("read", &path)? else { return Ok(None) };
+        let metadata = file.metadata().at("read", &path)?;
+        let wanted = range.unwrap_or(0..u64::MAX);
+        let unread = wanted.start..wanted.end.min(metadata.len());
+        Ok(metadata.is_file().then_some(Self { path, file, unread }))
+    }
+
+    fn piece(&mut self) -> Result<Option<Bytes>> {
+        if self.unread.is_empty() {
+            return Ok(None);
+        }
+        let wanted = (self.unread.end - self.unread.start).min(PIECE) as usize;
+        let mut piece = Vec::with_capacity(wanted);
+        let read = rustix::io::retry_on_intr(|| {
+            let room = rustix::buffer::spare_capacity(&mut piece);
+            rustix::io::pread(&self.file, room, self.unread.start)
+        });
+        if read == Err(rustix::io::Errno::STALE) {
+            // Deleted by another client of the file server, which opening it again will show.
+            return read.map(|_| None).at("read", &self.path).map_err(Error::transient);
+        }
+        read.at("read", &self.path)?;
+        piece.truncate(wanted);
+        self.unread.start += piece.len() as u64;
+        Ok((!piece.is_empty()).then(|| piece.into()))
+    }
+}
+
+fn found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    use ErrorKind::{NotADirectory, NotFound};
+    match result {
+        Err(error) if matches!(error.kind(), NotFound | NotADirectory) => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+fn names(folder: &Path, start: &str) -> Result<Vec<String>> {
+    let mut names = Vec::new();
+    for entry in found(fs::read_dir(folder)).at("list", folder)?.into_iter().flatten() {
+        let name = entry.at("list", folder)?.file_name().into_string();
+        names.extend(name.ok().filter(|name| name.starts_with(start)));
+    }
+    Ok(names)
+}
+
+fn parent(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+fn sync_parent(path: &Path) -> Result<()> {
+    use ErrorKind::{InvalidInput, Unsupported};
+    match File::open(parent(path)).and_then(|folder| folder.sync_all()) {
+        // Some network filesystems cannot sync a folder, and commit each change to one anyway.
+        Err(error) if matches!(error.kind(), InvalidInput | Unsupported) => Ok(()),
+        result => result.at("sync", parent(path)),
+    }
+}

@@ -1,0 +1,102 @@
+//! Getting exactly the bytes that were asked for out of whatever range a server sends.
+
+use std::ops::Range;
+
+use aws_sdk_s3::operation::get_object::GetObjectOutput;
+use bytes::{Buf, Bytes};
+use futures::stream::{self, StreamExt};
+
+use super::failure;
+use crate::backend::Download;
+use crate::error::Result;
+
+/// How a response's body relates to the wanted range.
+#[derive(Debug, PartialEq, Eq)]
+struct Cut {
+    skip: u64,
+    /// At most this much is wanted after that.
+    keep: u64,
+    /// Whether the object is known to have all of `keep`.
+    exact: bool,
+}
+
+fn cut(wanted: &Range<u64>, content_range: Option<&str>, length: Option<u64>) -> Option<Cut> {
+    let (first, total) = match content_range {
+        // A server may ignore `Range` and send everything.
+        None => (0, length),
+        Some(header) => {
+            let (sent, total) = header.trim().strip_prefix("bytes ")?.split_once('/')?;
+            (sent.split_once('-')?.0.parse().ok()?, total.parse().ok())
+        }
+    };
+    let keep = wanted.end.min(total.unwrap_or(u64::MAX)).saturating_sub(wanted.start);
+    Some(Cut { skip: wanted.start.checked_sub(first)?, keep, exact: total.is_some() })
+}
+
+pub fn empty() -> Download {
+    Download { len: 0, body: stream::empty().boxed() }
+}
+
+pub fn of(key: &str, range: Option<Range<u64>>, output: GetObjectOutput) -> Result<Download> {
+    let length = output.content_length.and_then(|length| u64::try_from(length).ok());
+    let cut =
+        cut(&range.unwrap_or(0..u64::MAX), output.content_range(), length).ok_or_else(|| {
+            failure::passing(format!("the server sent another range of {key} than was asked for"))
+                .hint("check the server, and any proxy or cache in front of it")
+        })?;
+    let len = if cut.exact { cut.keep } else { 0 };
+    let state = (output.body, cut, key.to_owned());
+    let body = stream::try_unfold(state, |(mut body, mut cut, key)| async move {
+        while cut.keep > 0 {
+            let part = body.try_next().await.map_err(|error| {
+                failure::ours(&error)
+                    .unwrap_or_else(|| failure::passing(format!("the download of {key} broke")))
+            })?;
+            let Some(part) = part else {
+                let early = || failure::passing(format!("the download of {key} ended early"));
+                return if cut.exact { Err(early()) } else { Ok(None) };
+            };
+            let part = cut.apply(part);
+            if !part.is_empty() {
+                return Ok(Some((part, (body, cut, key))));
+            }
+        }
+        Ok(None)
+    });
+    Ok(Download { len, body: body.boxed() })
+}
+
+impl Cut {
+    fn apply(&mut self, mut part: Bytes) -> Bytes {
+        let skipped = self.skip.min(part.len() as u64);
+        self.skip -= skipped;
+        part.advance(skipped as usize);
+        let kept = self.keep.min(part.len() as u64);
+        self.keep -= kept;
+        part.truncate(kept as usize);
+        part
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_range_that_covers_the_start_is_usable_and_no_other() {
+        let usable = |skip, keep, exact| Some(Cut { skip, keep, exact });
+        for (header, length, expected) in [
+            (Some("bytes 10-19/100"), Some(10), usable(0, 10, true)),
+            (Some("bytes 10-14/15"), Some(5), usable(0, 5, true)),
+            (Some("bytes 10-14/100"), Some(5), usable(0, 10, true)),
+            (Some("bytes 0-63/100"), Some(64), usable(10, 10, true)),
+            (Some("bytes 10-19/*"), None, usable(0, 10, false)),
+            (None, Some(100), usable(10, 10, true)),
+            (None, Some(4), usable(10, 0, true)),
+            (Some("bytes 11-20/100"), Some(10), None),
+            (Some("rows 10-19/100"), Some(10), None),
+        ] {
+            assert_eq!(cut(&(10..20), header, length), expected, "{header:?}");
+        }
+    }
+}

@@ -1,0 +1,249 @@
+//! A store in an S3 bucket, using only calls that every server gets right: plain PUT, ranged GET,
+//! HEAD, single DELETE and ListObjectsV2.
+
+mod credentials;
+mod dial;
+mod download;
+mod failure;
+mod setup;
+mod stall;
+mod transport;
+
+use std::convert::Infallible;
+use std::ops::Range;
+use std::sync::OnceLock;
+use std::time::{Duration, Instant, SystemTime};
+
+use async_trait::async_trait;
+use aws_sdk_s3::config::Region;
+use aws_sdk_s3::error::{ProvideErrorMetadata, SdkError};
+use aws_sdk_s3::operation::list_objects_v2::ListObjectsV2Output;
+use aws_sdk_s3::primitives::{ByteStream, DateTime};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use http_body::Frame;
+use http_body_util::StreamBody;
+use md5::{Digest, Md5};
+use parking_lot::Mutex;
+
+use self::credentials::Keys;
+use self::failure::{Asked, Refusal};
+use self::setup::Setup;
+use self::transport::Transport;
+use super::location::Bucket;
+use super::{Backend, Body, Download, Object, Page, is_key_part};
+use crate::context::Ctx;
+use crate::error::{Error, Kind, Result};
+
+/// Smaller bodies are hashed at once, so that a lease never queues behind packs for the CPU pool.
+const SMALL_BODY: u64 = 32 << 10;
+const PAGE: i32 = 1000;
+const SKEW_PATIENCE: Duration = Duration::from_secs(3);
+
+pub struct S3 {
+    bucket: Bucket,
+    /// Replaced when the server corrects a guessed region.
+    sdk: Mutex<aws_sdk_s3::Client>,
+    /// The guessed region, if it is one.
+    guess: Option<Region>,
+    transport: Transport,
+    keys: Option<Keys>,
+    /// When the server first complained about our clock.
+    skewed: OnceLock<Instant>,
+    ctx: Ctx,
+}
+
+impl S3 {
+    pub async fn connect(bucket: &Bucket, anonymous: bool, ctx: &Ctx) -> Result<Self> {
+        Ok(Self::new(bucket, setup::from_environment(bucket, anonymous).await?, ctx))
+    }
+
+    fn new(bucket: &Bucket, setup: Setup, ctx: &Ctx) -> Self {
+        let Setup { config, transport, keys, region_is_guess } = setup;
+        let guess = config.region().filter(|_| region_is_guess).cloned();
+        let sdk = Mutex::new(aws_sdk_s3::Client::from_conf(config));
+        let skewed = OnceLock::new();
+        Self { bucket: bucket.clone(), sdk, guess, transport, keys, skewed, ctx: ctx.clone() }
+    }
+
+    fn sdk(&self) -> aws_sdk_s3::Client {
+        self.sdk.lock().clone()
+    }
+
+    fn path(&self, key: &str) -> String {
+        format!("{}{key}", self.bucket.prefix)
+    }
+
+    /// `action` completes "cannot … in the store".
+    fn failed<E>(&self, action: &str, error: &SdkError<E>) -> Error
+    where
+        E: ProvideErrorMetadata + std::error::Error + 'static,
+    {
+        if let Some(error) = failure::ours(error) {
+            return error;
+        }
+        let Some(refusal) = refusal(error) else { return failure::unsent(&self.location(), error) };
+        let sdk = self.sdk();
+        let region = self.guess.as_ref().or(sdk.config().region()).map_or("", Region::as_ref);
+        let mut explained = refusal.explain(&Asked {
+            action: format!("{action} {}", self.bucket),
+            bucket: &self.bucket.name,
+            region,
+            anonymous: self.keys.is_none(),
+        });
+        if refusal.is_expired() {
+            explained.transient = self.keys.as_ref().is_some_and(Keys::expire);
+        } else if refusal.code == "RequestTimeTooSkewed" {
+            // The SDK has noted the server's clock, and signs the next attempt by that.
+            explained.transient = self.skewed.get_or_init(Instant::now).elapsed() < SKEW_PATIENCE;
+        } else if self.guess.is_some()
+            && refusal.is_wrong_region(region)
+            && let Some(right) = refusal.region.filter(|right| right != region)
+        {
+            let config = sdk.config().to_builder().region(Region::new(right));
+            *self.sdk.lock() = aws_sdk_s3::Client::from_conf(config.build());
+            explained.transient = true;
+        }
+        explained
+    }
+
+    async fn page(
+        &self,
+        prefix: &str,
+        token: Option<String>,
+        most: i32,
+    ) -> Result<(Vec<aws_sdk_s3::types::Object>, Option<String>)> {
+        let request = self.sdk().list_objects_v2().bucket(&self.bucket.name).max_keys(most);
+        let request = request.prefix(self.path(prefix)).set_continuation_token(token.clone());
+        let ListObjectsV2Output { contents, is_truncated, next_continuation_token, name, .. } =
+            request.send().await.map_err(|error| self.failed("list", &error))?;
+        let more = is_truncated == Some(true);
+        let next = next_continuation_token.filter(|next| more && !next.is_empty());
+        // A listing that was taken for complete by mistake could have the collector delete live data.
+        if (more && (next.is_none() || next == token)) || (name.is_none() && is_truncated.is_none())
+        {
+            return Err(self.unusable("a listing that cannot be followed to its end"));
+        }
+        Ok((contents.unwrap_or_default(), next))
+    }
+
+    fn object(&self, key: &str, size: Option<i64>, modified: Option<DateTime>) -> Result<Object> {
+        let size = size.and_then(|size| u64::try_from(size).ok());
+        let modified = modified.and_then(|time| SystemTime::try_from(time).ok());
+        let (size, modified) = size
+            .zip(modified)
+            .ok_or_else(|| self.unusable(&format!("no size or time for {key}")))?;
+        Ok(Object { key: key.to_owned(), size, modified })
+    }
+
+    fn unusable(&self, what: &str) -> Error {
+        Error::new(Kind::Unavailable, format!("{} answers with {what}", self.bucket))
+            .hint("check that the endpoint is an S3 server")
+    }
+}
+
+fn refusal<E: ProvideErrorMetadata>(error: &SdkError<E>) -> Option<Refusal> {
+    Some(Refusal::new(error.raw_response()?, error.code(), error.message()))
+}
+
+fn content_md5(body: &Body) -> String {
+    BASE64_STANDARD.encode(body.0.iter().fold(Md5::new(), Digest::chain_update).finalize())
+}
+
+#[async_trait]
+impl Backend for S3 {
+    fn location(&self) -> String {
+        self.bucket.to_string()
+    }
+
+    async fn get(&self, key: &str, range: Option<Range<u64>>) -> Result<Option<Download>> {
+        // Servers read offsets as signed numbers.
+        const FARTHEST: u64 = i64::MAX as u64 - 1;
+        let header = range.as_ref().map(|Range { start, end }| {
+            format!("bytes={}-{}", start.min(&FARTHEST), end.saturating_sub(1).min(FARTHEST))
+        });
+        let request = self.sdk().get_object().bucket(&self.bucket.name).key(self.path(key));
+        match request.set_range(header).send().await {
+            Ok(output) => download::of(key, range, output).map(Some),
+            Err(error) => match refusal(&error) {
+                Some(refusal) if refusal.is_missing_key() => Ok(None),
+                Some(refusal) if refusal.status == 416 => Ok(Some(download::empty())),
+                _ => Err(self.failed(&format!("read {key} in"), &error)),
+            },
+        }
+    }
+
+    async fn put(&self, key: &str, body: Body) -> Result<()> {
+        let size = body.size();
+        let (md5, body) = if size < SMALL_BODY {
+            (content_md5(&body), body)
+        } else {
+            self.ctx.cpu.run(|| (content_md5(&body), body)).await
+        };
+        let frames = body.0.into_iter().map(|part| Ok::<_, Infallible>(Frame::data(part)));
+        let request = self.sdk().put_object().bucket(&self.bucket.name).key(self.path(key));
+        let request = request
+            .content_length(size as i64)
+            .content_md5(md5)
+            .body(ByteStream::from_body_1_x(StreamBody::new(futures::stream::iter(frames))));
+        let outcome = request.customize().disable_payload_signing().send().await;
+        outcome.map(drop).map_err(|error| self.failed(&format!("write {key} in"), &error))
+    }
+
+    async fn stat(&self, key: &str) -> Result<Option<Object>> {
+        let request = self.sdk().head_object().bucket(&self.bucket.name).key(self.path(key));
+        let error = match request.send().await {
+            Ok(head) => return self.object(key, head.content_length, head.last_modified).map(Some),
+            Err(error) => error,
+        };
+        match refusal(&error).map(|refusal| refusal.status) {
+            Some(404) => Ok(None),
+            // An answer to HEAD has no body to say why. If GET has no complaint, the cause has passed.
+            Some(300..500) => {
+                self.get(key, Some(0..1)).await?;
+                Err(self.failed(&format!("look for {key} in"), &error).transient())
+            }
+            _ => Err(self.failed(&format!("look for {key} in"), &error)),
+        }
+    }
+
+    async fn list(&self, prefix: &str, page: Option<String>) -> Result<Page> {
+        let (entries, next) = self.page(prefix, page, PAGE).await?;
+        let mut objects = Vec::with_capacity(entries.len());
+        for entry in &entries {
+            let key = entry.key().and_then(|path| path.strip_prefix(&self.bucket.prefix));
+            let key = key.filter(|key| key.starts_with(prefix));
+            if let Some(key) = key.filter(|key| key.splitn(2, '/').all(is_key_part)) {
+                objects.push(self.object(key, entry.size, entry.last_modified)?);
+            }
+        }
+        Ok(Page { objects, next })
+    }
+
+    async fn delete(&self, key: &str) -> Result<()> {
+        let request = self.sdk().delete_object().bucket(&self.bucket.name).key(self.path(key));
+        match request.send().await {
+            Err(error) if !refusal(&error).is_some_and(|refusal| refusal.is_missing_key()) => {
+                Err(self.failed(&format!("delete {key} in"), &error))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    async fn is_empty(&self) -> Result<bool> {
+        let mut token = None;
+        loop {
+            let (entries, next) = self.page("", token, 16).await?;
+            // Consoles make a "folder" by writing an empty object whose name ends in a slash.
+            let empty = entries.iter().all(|entry| entry.key().is_some_and(|k| k.ends_with('/')));
+            if !empty || next.is_none() {
+                return Ok(empty);
+            }
+            token = next;
+        }
+    }
+
+    async fn now(&self) -> Result<SystemTime> {
+        self.page("clock", None, 1).await?;
+        self.transport.server_time().ok_or_else(|| self.unusable("no Date header"))
+    }
+}
