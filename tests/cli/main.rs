@@ -1,0 +1,3 @@
+//! Tests that drive the real binary, as one target so that it links once.
+
+mod support;
