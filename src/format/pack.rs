@@ -210,6 +210,15 @@ pub struct NewPack {
 }
 
 impl NewPack {
+    /// A pack of some of a stream's frames, with those of `chunks` that lie wholly in one of them.
+    pub fn of_some(stream: StreamId, frames: Vec<(Frame, Bytes)>, mut chunks: Vec<Chunk>) -> Self {
+        chunks.retain(|chunk| {
+            let at = frames.partition_point(|(frame, _)| frame.range().end < chunk.range().end);
+            frames.get(at).is_some_and(|(frame, _)| frame.offset <= chunk.offset)
+        });
+        Self::new(stream, frames, chunks)
+    }
+
     /// `frames` and `chunks` are in stream order without overlaps, and each chunk lies in one frame.
     pub fn new(stream: StreamId, frames: Vec<(Frame, Bytes)>, chunks: Vec<Chunk>) -> Self {
         let mut chunk_table = Vec::with_capacity(chunks.len() * 19 + 4);

@@ -22,10 +22,10 @@ pub use batch::{Batch, IndexObject};
 pub use commit::Outcome;
 pub use lease::Lease;
 pub use marks::Marks;
-pub use packs::{Tables, coalesce, damaged_frame};
+pub use packs::{PACK_BYTES_AT_ONCE, Tables, coalesce, damaged_frame};
 pub use records::{REPAIR_HINT, RecordSearch, StoredRecord};
-pub use refs::{History, Version};
-pub use safety::Step;
+pub use refs::{History, Version, histories_of};
+pub use safety::{Safety, Step};
 
 use crate::backend::Client;
 use crate::context::Ctx;
@@ -102,6 +102,13 @@ impl Store {
                 Some(Listed { id: K::parse(&o.key)?, size: o.size, modified: o.modified })
             })
             .collect())
+    }
+
+    /// How many objects of these sizes to work on at once, so as to hold about `bytes` at most.
+    pub fn at_once(&self, bytes: u64, sizes: impl Iterator<Item = u64>) -> usize {
+        let limits = self.ctx().limits;
+        let largest = sizes.max().unwrap_or_default().max(1);
+        (limits.budget(bytes, 4) / largest).clamp(1, limits.connections as u64) as usize
     }
 
     /// Runs `call` on every item, as many at once as there are connections, keeping the order.

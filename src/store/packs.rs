@@ -16,6 +16,9 @@ const BRIDGED_GAP: u64 = 32 << 10;
 /// Enough for the tables of any pack of ordinary chunks.
 const USUAL_TABLES_LEN: u32 = 96 << 10;
 
+/// How much of whole packs a repack or a copy holds in memory.
+pub const PACK_BYTES_AT_ONCE: u64 = 96 << 20;
+
 /// All that a pack says about itself.
 #[derive(Clone, Debug)]
 pub struct Tables {
@@ -63,6 +66,16 @@ impl Store {
             return Err(about(Error::corrupt("it holds another stream")));
         }
         Ok(Tables { chunks: head.chunks(&start).map_err(about)?, head })
+    }
+
+    /// Both tables of a pack that a recipe pins.
+    pub async fn pinned_tables(&self, pack: &PackRef) -> Result<Tables> {
+        let tables = self.tables(pack.id, None).await?;
+        if tables.head.pack_ref(pack.id.nonce) != *pack {
+            let cause = format!("{} is not the pack that the recipe names", pack.id.key());
+            return Err(Error::corrupt(cause));
+        }
+        Ok(tables)
     }
 
     /// The stored bytes of `frames`, in the order given and not yet checked.

@@ -39,20 +39,24 @@ impl History {
     }
 }
 
+pub fn histories_of(listed: Vec<Listed<RefKey>>) -> BTreeMap<Label, History> {
+    let mut versions = BTreeMap::new();
+    for Listed { id, modified, .. } in listed {
+        let blank = Version { id: id.version.clone(), entered: None, sealed: None };
+        let version = versions.entry(id.version).or_insert(blank);
+        *(if id.is_seal { &mut version.sealed } else { &mut version.entered }) = Some(modified);
+    }
+    let mut histories = BTreeMap::<_, History>::new();
+    for (id, version) in versions {
+        histories.entry(id.label).or_default().0.push(version);
+    }
+    histories
+}
+
 impl Store {
     /// The histories of the refs whose keys start with `prefix`.
     pub async fn histories(&self, prefix: &str) -> Result<BTreeMap<Label, History>> {
-        let mut versions = BTreeMap::new();
-        for Listed { id, modified, .. } in self.list::<RefKey>(prefix).await? {
-            let blank = Version { id: id.version.clone(), entered: None, sealed: None };
-            let version = versions.entry(id.version).or_insert(blank);
-            *(if id.is_seal { &mut version.sealed } else { &mut version.entered }) = Some(modified);
-        }
-        let mut histories = BTreeMap::<_, History>::new();
-        for (id, version) in versions {
-            histories.entry(id.label).or_default().0.push(version);
-        }
-        Ok(histories)
+        self.list(prefix).await.map(histories_of)
     }
 
     pub async fn history(&self, name: &RefName) -> Result<History> {

@@ -17,17 +17,63 @@ pub enum Step {
     TakeLease,
     /// A reader that meets a missing pack lists the records again.
     ListRecordsAgain,
+    /// A collector marks an unsealed entry before deleting it.
+    MarkUnsealedEntry,
+    /// A collector then looks for the seal once more.
+    LookForSealAfterMarking,
+    /// A collector marks records and packs before deleting them.
+    MarkData,
+    /// A collector then takes a fresh snapshot.
+    LookAfterMarkingData,
+    /// In that snapshot an entry is a root even without a seal.
+    RootUnsealedEntries,
+    /// A version supersedes others only if it was sealed, then unmarked, and then still there.
+    SupersedeOnlyByFirmVersions,
+    /// A record gives way only to one that no mark touches.
+    KeepAnUnmarkedRecord,
+    /// A record gives way only to one whose packs all exist.
+    KeepAWholeRecord,
+    /// A collector leaves what live leases hold.
+    HeedLeases,
+    /// A lease holds versions whose successor's seal is stamped a little before the lease began.
+    AllowForLateSeals,
+    /// A lease holds the target of an entry that was deleted for being unsealed.
+    HoldDeletedEntriesForReaders,
+    /// A collector leaves its mark while one of its deletions may still land.
+    KeepMarkUntilKeysAreAbsent,
+    /// A collector leaves the mark of another run until all its keys are gone.
+    LeaveOthersMarks,
 }
 
-impl Store {
+/// Which steps are performed: outside tests, all.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Safety {
+    #[cfg(test)]
+    omitted: Option<Step>,
+}
+
+impl Safety {
     #[cfg(not(test))]
-    pub fn performs(&self, _step: Step) -> bool {
+    pub fn performs(self, _step: Step) -> bool {
         true
     }
 
     #[cfg(test)]
+    pub fn performs(self, step: Step) -> bool {
+        self.omitted != Some(step)
+    }
+}
+
+impl Store {
+    pub fn safety(&self) -> Safety {
+        Safety {
+            #[cfg(test)]
+            omitted: *self.omitted.lock(),
+        }
+    }
+
     pub fn performs(&self, step: Step) -> bool {
-        *self.omitted.lock() != Some(step)
+        self.safety().performs(step)
     }
 
     #[cfg(test)]

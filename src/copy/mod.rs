@@ -1,0 +1,123 @@
+//! Copying artifacts between stores, as stored: frames are checked, and never decoded.
+
+mod target;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use self::target::Target;
+use crate::digest::Digest;
+use crate::error::{Error, Kind, Result};
+use crate::format::record::Record;
+use crate::names::{Artifact, Candidate, RefName};
+use crate::store::{Outcome, RecordSearch, Store};
+
+/// Each further round needs a collector to have deleted what the round before relied on.
+const MOST_ROUNDS: usize = 8;
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Copied {
+    pub manifest: Digest,
+    pub refs: Vec<RefName>,
+    pub logical_bytes: u64,
+}
+
+pub async fn copy(
+    from: &Arc<Store>,
+    to: &Arc<Store>,
+    candidates: &[Candidate],
+) -> Result<Vec<Copied>> {
+    let reading = from.lease(candidates.to_vec()).await?;
+    let wanted = resolve(from, candidates).await?;
+    let digests = wanted.keys().map(|&digest| Artifact::Digest(digest).into());
+    let writing = to.lease(digests.collect()).await?;
+    from.expect_lookups(wanted.len()).await?;
+
+    let target = Target::new(to).await?;
+    let mut copied = Vec::new();
+    // One after the other, so that each finds in the target what those before it sent.
+    for (manifest, refs) in wanted {
+        let refs: Vec<RefName> = refs.into_iter().collect();
+        let logical_bytes = copy_artifact(from, to, &target, manifest, &refs).await?;
+        copied.push(Copied { manifest, refs, logical_bytes });
+    }
+    futures::join!(reading.release(), writing.release());
+    Ok(copied)
+}
+
+async fn resolve(
+    store: &Store,
+    candidates: &[Candidate],
+) -> Result<BTreeMap<Digest, BTreeSet<RefName>>> {
+    let mut wanted = BTreeMap::<_, BTreeSet<_>>::new();
+    let mut refs = BTreeMap::new();
+    for candidate in candidates {
+        match candidate {
+            Candidate::Named(Artifact::Digest(digest)) => drop(wanted.entry(*digest).or_default()),
+            Candidate::Named(artifact @ Artifact::Ref(name)) => {
+                refs.insert(name.clone(), store.resolve(artifact).await?);
+            }
+            Candidate::Pattern(pattern) => {
+                let found = store.find_refs(pattern).await?;
+                if found.is_empty() {
+                    let location = store.client().location();
+                    let cause = format!("no ref in {location} matches {pattern}");
+                    let hint = store.suggest_refs(pattern.prefix()).await;
+                    return Err(Error::new(Kind::NotFound, cause).hint(hint));
+                }
+                refs.extend(found);
+            }
+        }
+    }
+    for (name, digest) in refs {
+        wanted.entry(digest).or_default().insert(name);
+    }
+    Ok(wanted)
+}
+
+/// Returns the size of the artifact's files.
+async fn copy_artifact(
+    from: &Arc<Store>,
+    to: &Arc<Store>,
+    target: &Target,
+    digest: Digest,
+    refs: &[RefName],
+) -> Result<u64> {
+    let mut rounds = 0;
+    loop {
+        let marks = to.marks().await?;
+        let (record, key) = match to.whole_record(digest, &marks).await {
+            Ok(whole) if !whole.is_touched_by(&marks) => (whole.record, Some(whole.key)),
+            Err(error) if !error.is_damage() => return Err(error),
+            _ => {
+                target.forget_marked(&marks);
+                (Arc::new(send(from, from.records(digest), target).await?), None)
+            }
+        };
+        let logical_bytes = record.manifest.logical_bytes();
+        rounds += 1;
+        match to.commit(record, key, refs).await? {
+            Outcome::Committed => return Ok(logical_bytes),
+            Outcome::Lost(error) if rounds == MOST_ROUNDS => {
+                let cause = format!("gc kept collecting what was being copied: {}", error.cause);
+                return Err(
+                    Error::new(Kind::Busy, cause).hint("try again, and give gc a longer --grace")
+                );
+            }
+            Outcome::Lost(_) => target.list_again().await?,
+        }
+    }
+}
+
+/// Sends what the target lacks by the first of the source's records that turns out to be whole.
+async fn send(from: &Store, mut search: RecordSearch, target: &Target) -> Result<Record> {
+    while let Some(stored) = search.next().await? {
+        match target.complete(from, &stored.record).await {
+            Err(error) if error.kind == Kind::Corrupt => search.reject(error),
+            outcome => return outcome,
+        }
+    }
+    Err(search.failure())
+}

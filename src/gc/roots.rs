@@ -1,0 +1,143 @@
+//! What the grace period and the live leases hold back, and the fate of each version of a ref.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use super::snapshot::Snapshot;
+use crate::digest::Digest;
+use crate::format::keys::{Label, LeaseKey, VersionId};
+use crate::names::{Artifact, Candidate};
+use crate::store::{History, Safety, Step, Version};
+
+/// A store may stamp a seal when its request starts, so a reader can find a version current some
+/// time after the stamp says that it was superseded.
+const SEAL_LANDS_WITHIN: Duration = Duration::from_secs(3600);
+/// How long a lease that cannot be read is taken to be live.
+const UNREADABLE_LEASE_LIFE: Duration = Duration::from_secs(3600);
+
+pub struct Holds<'a> {
+    snapshot: &'a Snapshot,
+    safety: Safety,
+    /// Whatever happened at or after this time is held. `None` holds nothing by its age.
+    horizon: Option<SystemTime>,
+    /// What live leases name, each with the start of its lease.
+    named: Vec<(&'a Candidate, SystemTime)>,
+    pub live_leases: usize,
+    pub expired_leases: Vec<LeaseKey>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fate {
+    Root,
+    /// Never sealed, and older than any writer that is known to be running.
+    Abandoned,
+    Superseded,
+    /// Only the seal is left.
+    Orphan,
+    /// Only the seal was listed, and too late to tell whether it has an entry.
+    Undecided,
+}
+
+impl<'a> Holds<'a> {
+    pub fn new(snapshot: &'a Snapshot, grace: Duration, safety: Safety) -> Self {
+        // Without a grace period no time is compared, because stamps may be whole seconds.
+        let horizon = (!grace.is_zero()).then(|| earlier(snapshot.now, grace));
+        let (named, expired_leases) = (Vec::new(), Vec::new());
+        let mut holds = Self { snapshot, safety, horizon, named, live_leases: 0, expired_leases };
+        for (lease, note) in &snapshot.leases {
+            let life = note
+                .as_ref()
+                .map_or(UNREADABLE_LEASE_LIFE, |note| Duration::from_secs(note.seconds.into()));
+            if lease.modified < earlier(snapshot.now, life) {
+                holds.expired_leases.push(lease.id);
+                continue;
+            }
+            holds.live_leases += 1;
+            let began = note.as_ref().map_or(UNIX_EPOCH, |note| {
+                let carried = note.began.map(Duration::from_secs);
+                let carried = carried.and_then(|since| UNIX_EPOCH.checked_add(since));
+                carried.unwrap_or(lease.modified).min(lease.modified)
+            });
+            if safety.performs(Step::HeedLeases) {
+                holds.horizon = Some(holds.horizon.map_or(began, |horizon| horizon.min(began)));
+                let named = note.iter().flat_map(|note| &note.holds);
+                holds.named.extend(named.map(|candidate| (candidate, began)));
+            }
+        }
+        holds
+    }
+
+    pub fn is_young(&self, time: SystemTime) -> bool {
+        self.horizon.is_some_and(|horizon| time >= horizon)
+    }
+
+    pub fn digests(&self) -> impl Iterator<Item = Digest> {
+        self.named.iter().filter_map(|(candidate, _)| match candidate {
+            Candidate::Named(Artifact::Digest(digest)) => Some(*digest),
+            _ => None,
+        })
+    }
+
+    /// The start of the oldest live lease whose holder may be reading this ref.
+    pub fn read_since(&self, label: &Label) -> Option<SystemTime> {
+        let covers = |candidate: &Candidate| match candidate {
+            Candidate::Named(Artifact::Digest(_)) => false,
+            Candidate::Named(Artifact::Ref(name)) => Label::of(name) == *label,
+            Candidate::Pattern(pattern) => {
+                let name = self.snapshot.names.get(label).cloned().or_else(|| label.name());
+                name.is_none_or(|name| pattern.matches(&name))
+            }
+        };
+        self.named.iter().filter(|(candidate, _)| covers(candidate)).map(|(_, began)| *began).min()
+    }
+
+    /// The fate of each version of one ref, newest first.
+    pub fn fates(&self, label: &Label, history: &'a History) -> Vec<(&'a VersionId, Fate)> {
+        let read_since = self.read_since(label);
+        let held_from = read_since
+            .filter(|_| self.safety.performs(Step::AllowForLateSeals))
+            .map(|began| earlier(began, SEAL_LANDS_WITHIN));
+        let mut first_successor: Option<SystemTime> = None;
+        let mut fates = Vec::new();
+        for version in history.0.iter().rev() {
+            let fate = match (version.entered, version.sealed, first_successor) {
+                (None, ..) if self.was_sealed_before_marks(&version.id) => Fate::Orphan,
+                (None, ..) => Fate::Undecided,
+                (Some(entered), None, _) if self.is_young(entered) || read_since.is_some() => {
+                    Fate::Root
+                }
+                (Some(_), None, _) => Fate::Abandoned,
+                (Some(_), Some(_), None) => Fate::Root,
+                (Some(_), Some(sealed), Some(successor)) => {
+                    let ended = sealed.max(successor);
+                    let is_held = self.is_young(ended) || held_from.is_some_and(|t| ended >= t);
+                    if is_held { Fate::Root } else { Fate::Superseded }
+                }
+            };
+            fates.push((&version.id, fate));
+            if let Some(sealed) = version.sealed.filter(|_| self.is_firm(version)) {
+                first_successor = Some(first_successor.map_or(sealed, |first| first.min(sealed)));
+            }
+        }
+        fates
+    }
+
+    /// Whether no collector can still delete the version for having seen it unsealed. Only such a
+    /// version supersedes others, or two collectors could each delete one of a ref's last two.
+    fn is_firm(&self, version: &Version) -> bool {
+        version.is_visible()
+            && (!self.safety.performs(Step::SupersedeOnlyByFirmVersions)
+                || self.was_sealed_before_marks(&version.id)
+                    && !self.snapshot.marks.names(&version.id.entry_key()))
+    }
+
+    fn was_sealed_before_marks(&self, id: &VersionId) -> bool {
+        self.snapshot.refs_before_marks.get(&id.label).is_some_and(|History(versions)| {
+            let found = versions.binary_search_by(|version| version.id.cmp(id));
+            found.is_ok_and(|at| versions[at].sealed.is_some())
+        })
+    }
+}
+
+fn earlier(time: SystemTime, by: Duration) -> SystemTime {
+    time.checked_sub(by).unwrap_or(UNIX_EPOCH)
+}

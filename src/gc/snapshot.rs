@@ -1,0 +1,201 @@
+//! What a collector knows of a store. No listing is atomic, so the order of reading matters.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use futures::{StreamExt, TryStreamExt};
+
+use crate::error::{Error, Kind, Result};
+use crate::format::index::{IndexEntry, MAX_INDEX_BYTES, decode_index};
+use crate::format::intervals::Intervals;
+use crate::format::keys::{self, IndexKey, Key, Label, LeaseKey, RecordKey, RefKey};
+use crate::format::notes::{LeaseNote, MAX_NOTE_BYTES, Note};
+use crate::format::pack::{PackId, PackRef};
+use crate::format::record::Record;
+use crate::names::RefName;
+use crate::store::{History, Listed, Marks, Store, histories_of};
+
+/// A decoded record is far larger than its summary, so few are held at once.
+pub const RECORD_BYTES_AT_ONCE: u64 = 8 << 20;
+
+/// The fields down to `packs` are in the order in which they are read.
+pub struct Snapshot {
+    pub now: SystemTime,
+    pub refs_before_marks: BTreeMap<Label, History>,
+    pub marks: Marks,
+    pub refs: BTreeMap<Label, History>,
+    /// With the note of each, unless it cannot be read.
+    pub leases: Vec<(Listed<LeaseKey>, Option<LeaseNote>)>,
+    pub records: BTreeMap<RecordKey, KnownRecord>,
+    pub index: BTreeMap<IndexKey, Arc<[IndexEntry]>>,
+    pub packs: BTreeMap<PackId, Listed<PackId>>,
+    /// Of the refs above, but for those whose name is damaged.
+    pub names: BTreeMap<Label, RefName>,
+    sizes: BTreeMap<String, u64>,
+}
+
+pub struct KnownRecord {
+    pub modified: SystemTime,
+    pub summary: Result<Arc<Summary>>,
+}
+
+/// All that a collector needs of a record.
+pub struct Summary {
+    pub logical_bytes: u64,
+    /// Each pack, with the bytes that the record uses of that pack's stream.
+    pub packs: Vec<(PackRef, Arc<Intervals>)>,
+}
+
+impl Summary {
+    fn of(record: &Record) -> Self {
+        let mut packs = Vec::new();
+        for (stream, used) in record.recipe.streams.iter().zip(record.recipe.used()) {
+            let used = Arc::new(used);
+            packs.extend(stream.packs.iter().map(|&pack| (pack, used.clone())));
+        }
+        Self { logical_bytes: record.manifest.logical_bytes(), packs }
+    }
+}
+
+impl KnownRecord {
+    /// None if the record cannot be read.
+    pub fn packs(&self) -> impl Iterator<Item = &PackRef> {
+        self.summary.iter().flat_map(|summary| &summary.packs).map(|(pack, _)| pack)
+    }
+}
+
+impl Snapshot {
+    /// The size of a ref's entry or seal, a record, an index object or a pack, if it was listed.
+    pub fn size_of(&self, key: &str) -> u64 {
+        self.sizes.get(key).copied().unwrap_or_default()
+    }
+
+    pub fn lists(&self, key: &str) -> bool {
+        self.sizes.contains_key(key)
+    }
+}
+
+/// Takes snapshots, reading each object that never changes only once.
+pub struct Surveyor {
+    store: Arc<Store>,
+    summaries: BTreeMap<RecordKey, Result<Arc<Summary>>>,
+    index: BTreeMap<IndexKey, Arc<[IndexEntry]>>,
+    names: BTreeMap<Label, RefName>,
+}
+
+impl Surveyor {
+    pub fn new(store: &Arc<Store>) -> Self {
+        let (summaries, index, names) = Default::default();
+        Self { store: store.clone(), summaries, index, names }
+    }
+
+    pub async fn snapshot(&mut self) -> Result<Snapshot> {
+        let store = self.store.clone();
+        let now = store.client().now().await?;
+        // A version that is sealed, then unmarked, and then still there is firm.
+        let refs_before_marks = store.histories(keys::REFS).await?;
+        let marks = store.marks().await?;
+        let refs = store.list::<RefKey>(keys::REFS).await?;
+        // A reader whose lease is missed resolves later, and so sees every firm version above.
+        let leases = self.read_leases().await?;
+        // After the marks, these listings confirm that what was unmarked has not been deleted.
+        let records = store.list::<RecordKey>(keys::RECORDS).await?;
+        // A pack that the index names and the next listing lacks is gone, not yet to come.
+        let index = store.list::<IndexKey>(keys::INDEX).await?;
+        let packs = store.list::<PackId>(keys::PACKS).await?;
+
+        let sizes =
+            sizes(&refs).chain(sizes(&records)).chain(sizes(&index)).chain(sizes(&packs)).collect();
+        let refs = histories_of(refs);
+        Ok(Snapshot {
+            now,
+            refs_before_marks,
+            marks,
+            leases,
+            records: self.read_records(records).await?,
+            index: self.read_index(index).await?,
+            packs: packs.into_iter().map(|pack| (pack.id, pack)).collect(),
+            names: self.read_names(&refs).await?,
+            refs,
+            sizes,
+        })
+    }
+
+    async fn read_leases(&self) -> Result<Vec<(Listed<LeaseKey>, Option<LeaseNote>)>> {
+        let client = self.store.client();
+        let read = |lease: Listed<LeaseKey>| async move {
+            match client.get(&lease.id.key(), MAX_NOTE_BYTES).await {
+                Ok(body) => Ok(body.map(|body| (lease, LeaseNote::decode(&body).ok()))),
+                Err(error) if error.kind == Kind::Corrupt => Ok(Some((lease, None))),
+                Err(error) => Err(error),
+            }
+        };
+        let listed = self.store.list(keys::LEASES).await?;
+        Ok(self.store.each(listed, read).await?.into_iter().flatten().collect())
+    }
+
+    async fn read_records(
+        &mut self,
+        listed: Vec<Listed<RecordKey>>,
+    ) -> Result<BTreeMap<RecordKey, KnownRecord>> {
+        let store = &self.store;
+        let unread: Vec<_> =
+            listed.iter().filter(|r| !self.summaries.contains_key(&r.id)).collect();
+        let at_once = store.at_once(RECORD_BYTES_AT_ONCE, unread.iter().map(|record| record.size));
+        let unread: Vec<_> = unread.into_iter().map(|record| record.id).collect();
+        let read = |key: RecordKey| async move {
+            match store.read_record(key).await {
+                Ok(stored) => Ok(stored.map(|s| (key, Ok(Arc::new(Summary::of(&s.record)))))),
+                Err(error) if error.kind == Kind::Corrupt => Ok(Some((key, Err(error)))),
+                Err(error) => Err(error.about(key.key())),
+            }
+        };
+        let read: Vec<_> =
+            futures::stream::iter(unread).map(read).buffered(at_once).try_collect().await?;
+        self.summaries.extend(read.into_iter().flatten());
+        let known = |Listed { id, modified, .. }| {
+            Some((id, KnownRecord { modified, summary: self.summaries.get(&id)?.clone() }))
+        };
+        Ok(listed.into_iter().filter_map(known).collect())
+    }
+
+    /// A damaged object has no entries.
+    async fn read_index(
+        &mut self,
+        listed: Vec<Listed<IndexKey>>,
+    ) -> Result<BTreeMap<IndexKey, Arc<[IndexEntry]>>> {
+        let (client, known) = (self.store.client(), &self.index);
+        let read = |Listed { id, .. }: Listed<IndexKey>| async move {
+            if let Some(entries) = known.get(&id) {
+                return Ok(Some((id, entries.clone())));
+            }
+            let body = client.get(&id.key(), MAX_INDEX_BYTES).await;
+            match body.and_then(|body| body.map(|body| decode_index(&body)).transpose()) {
+                Ok(entries) => Ok(entries.map(|entries| (id, entries.into()))),
+                Err(error) if error.kind == Kind::Corrupt => Ok(Some((id, Arc::default()))),
+                Err(error) => Err::<_, Error>(error.about(id.key())),
+            }
+        };
+        self.index = self.store.each(listed, read).await?.into_iter().flatten().collect();
+        Ok(self.index.clone())
+    }
+
+    async fn read_names(
+        &mut self,
+        refs: &BTreeMap<Label, History>,
+    ) -> Result<BTreeMap<Label, RefName>> {
+        for (label, history) in refs {
+            if !self.names.contains_key(label)
+                && let Some(name) = self.store.name_of(history).await?
+            {
+                self.names.insert(label.clone(), name);
+            }
+        }
+        Ok(self.names.clone())
+    }
+}
+
+fn sizes<K: Key>(listed: &[Listed<K>]) -> impl Iterator<Item = (String, u64)> {
+    listed.iter().map(|object| (object.id.key(), object.size))
+}
