@@ -15,6 +15,8 @@ mod gc;
 mod names;
 mod peer;
 mod profile;
+#[cfg(test)]
+mod properties;
 mod store;
 mod text;
 mod tree;

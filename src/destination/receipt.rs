@@ -14,34 +14,15 @@ use rustix::fs::{AtFlags, StatxFlags, statx};
 use super::place::{Beside, Place};
 use crate::digest::Digest;
 use crate::error::{IoContext, Result};
+pub use crate::format::receipt::{Clock, Identity};
+use crate::format::receipt::{HEADER_BYTES, decode_header, encode_header};
 use crate::format::record::{MAX_RECORD_BYTES, Record};
-use crate::format::wire::{Magic, Reader, Writer};
-
-const MAGIC: Magic = b"ONGGIRCT";
-const HEADER_BYTES: usize = 84;
 
 /// A tree that onggi published. Its files may have changed since.
 #[derive(Clone, Debug)]
 pub struct Published {
     pub dir: PathBuf,
     pub record: Arc<Record>,
-}
-
-/// Tells a folder from one that was made later under its name, and perhaps with its inode.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Identity {
-    inode: u64,
-    clock: Clock,
-    seconds: i64,
-    nanoseconds: u32,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Clock {
-    Birth = 0,
-    /// For filesystems without birth times. It also moves when the folder gains or loses an
-    /// entry, which errs on the safe side: the folder is no longer taken for ours.
-    Modified = 1,
 }
 
 impl Identity {
@@ -74,14 +55,7 @@ impl Identity {
 
 /// Writes the receipt, unflushed, to a new file.
 pub fn write(path: &Path, identity: Identity, record: &Record) -> Result<File> {
-    let mut header = Vec::new();
-    header.put_preamble(MAGIC);
-    header.extend(identity.inode.to_le_bytes());
-    header.put_u32(identity.clock as u32);
-    header.extend(identity.seconds.to_le_bytes());
-    header.put_u32(identity.nanoseconds);
-    header.extend(record.digest().0);
-    header.put_checksum();
+    let header = encode_header(identity, record.digest());
     let body = record.encode()?.bytes;
 
     // It holds names and hashes, so it is no more public than the tree.
@@ -126,14 +100,4 @@ fn open(place: &Place, which: Beside) -> Option<(File, Digest)> {
     file.read_exact(&mut header).ok()?;
     let (identity, digest) = decode_header(&header).ok()?;
     (Identity::read(&folder, identity.clock)? == identity).then_some((file, digest))
-}
-
-fn decode_header(header: &[u8]) -> Result<(Identity, Digest)> {
-    let mut reader = Reader::checked(header, "receipt")?;
-    reader.preamble(MAGIC)?;
-    let (inode, clock) = (u64::from_le_bytes(reader.array()?), reader.u32()?);
-    reader.ensure(clock <= Clock::Modified as u32)?;
-    let clock = if clock == Clock::Birth as u32 { Clock::Birth } else { Clock::Modified };
-    let (seconds, nanoseconds) = (i64::from_le_bytes(reader.array()?), reader.u32()?);
-    Ok((Identity { inode, clock, seconds, nanoseconds }, Digest(reader.array()?)))
 }

@@ -11,6 +11,7 @@ pub mod manifest;
 pub mod notes;
 pub mod pack;
 mod planes;
+pub mod receipt;
 pub mod recipe;
 pub mod record;
 pub mod span;

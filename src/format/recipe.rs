@@ -108,7 +108,7 @@ impl Recipe {
         self.streams.iter().enumerate().map(|(place, stream)| (stream.id, place)).collect()
     }
 
-    pub(super) fn encode(&self) -> Vec<u8> {
+    pub fn encode(&self) -> Vec<u8> {
         let mut out = Vec::new();
         out.put_varint(self.streams.len() as u64);
         for stream in &self.streams {

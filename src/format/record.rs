@@ -14,7 +14,7 @@ const MAX_SECTION_BYTES: usize = MAX_MANIFEST_BYTES;
 /// Keeps what a section can make a reader allocate in proportion to what is really stored.
 const MAX_EXPANSION: usize = 32;
 const MANIFEST_MAGIC: Magic = b"ONGGIMAN";
-const RECIPE_MAGIC: Magic = b"ONGGIRCP";
+pub const RECIPE_MAGIC: Magic = b"ONGGIRCP";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Record {
@@ -67,7 +67,7 @@ pub fn decode_manifest(start: &[u8], digest: Digest) -> Result<Manifest> {
     Manifest::decode(decode_section(start, MANIFEST_MAGIC, "manifest")?.0, digest)
 }
 
-fn encode_section(magic: Magic, content: &[u8]) -> Vec<u8> {
+pub fn encode_section(magic: Magic, content: &[u8]) -> Vec<u8> {
     let compressed = compress_plain(content);
     let pays =
         compressed.len() < content.len() && content.len() <= compressed.len() * MAX_EXPANSION;

@@ -9,7 +9,7 @@ mod origin;
 mod server;
 #[cfg(test)]
 mod tests;
-mod wire;
+pub mod wire;
 
 pub use address::{PeerUrl, check_listen};
 pub use client::Peers;

@@ -1,0 +1,176 @@
+//! Valid input for each check, made by the real encoders.
+
+use std::sync::{Arc, LazyLock};
+
+use crate::digest::{Checksum, Digest, FileHash, Nonce, StreamId};
+use crate::format::codec::encode_frame;
+use crate::format::index::{IndexEntry, Origin, encode_index};
+use crate::format::keys::{IndexKey, Key, Label, LeaseKey, MarkKey, RecordKey, VersionId};
+use crate::format::manifest::{Entry, Manifest, Node};
+use crate::format::notes::{self, LeaseNote, MarkNote, Note, RefNote};
+use crate::format::pack::{Chunk, Frame, NewPack};
+use crate::format::receipt::{self, Clock, Identity};
+use crate::format::recipe::{Extent, FileRecipe, Recipe, Stream};
+use crate::format::record::Record;
+use crate::format::span::{SPAN_BYTES, merge_spans};
+use crate::peer::wire::{ABSENT, PRESENT, Request, WAIT};
+
+const NONCE: Nonce = Nonce([0xa7; 16]);
+const SPANS: [[u8; 32]; 3] = [[1; 32], [2; 32], [3; 32]];
+const LARGE: u32 = 2 * SPAN_BYTES as u32 + 9;
+
+fn unsealed(bytes: &[u8]) -> Vec<u8> {
+    bytes[..bytes.len() - size_of::<Checksum>()].to_vec()
+}
+
+fn joined(first: &[u8], second: &[u8]) -> Vec<u8> {
+    [&(first.len() as u16).to_le_bytes(), first, second].concat()
+}
+
+/// Bytes like an array of floats that starts at `phase`: noise, but for a narrow exponent.
+pub fn words(width: usize, phase: usize, len: usize, seed: u64) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    blake3::Hasher::new().update(&seed.to_le_bytes()).finalize_xof().fill(&mut bytes);
+    for top in bytes.iter_mut().skip(phase + width - 1).step_by(width) {
+        *top = *top & 0x81 | 0x3c;
+    }
+    bytes
+}
+
+fn sample_pack(stream: u8) -> NewPack {
+    let frame = |offset: u32| {
+        let stored = encode_frame(&words(2, 0, 40, offset.into()));
+        (Frame::of(offset, 40, &stored), stored.into())
+    };
+    let chunk = |(offset, len): (u32, u16)| {
+        let fingerprint = Checksum::of(&offset.to_le_bytes());
+        Chunk { fingerprint, offset, len, starts_file: offset == 0 }
+    };
+    let chunks = [(0, 10), (12, 28), (40, 40), (1000, 30)].map(chunk).into();
+    NewPack::new(StreamId([stream; 16]), [0, 40, 1000].map(frame).into(), chunks)
+}
+
+pub fn sample_manifest() -> Arc<Manifest> {
+    static MANIFEST: LazyLock<Arc<Manifest>> = LazyLock::new(|| {
+        let file = |size: u32, hash| Node::File { mode: 0o644, size: size.into(), hash };
+        let entries = [
+            ("d", Node::Folder { mode: 0o755 }),
+            ("d/empty", file(0, FileHash::of(b""))),
+            ("d/up", Node::Link { target: "../모델".into() }),
+            ("small", file(70, FileHash([9; 32]))),
+            ("모델", file(LARGE, merge_spans(&SPANS))),
+        ];
+        let entries = entries.map(|(path, node)| Entry { path: path.into(), node });
+        let profile = crate::profile::parse(&profile()[0], &[]).unwrap();
+        Arc::new(Manifest::new(entries.into(), Some(profile)).unwrap())
+    });
+    MANIFEST.clone()
+}
+
+fn sample_recipe() -> Recipe {
+    let stream = |id: u8| {
+        let packs = (0..id).map(|n| sample_pack(id).head.pack_ref(Nonce([n; 16])));
+        Stream { id: StreamId([id; 16]), packs: packs.collect() }
+    };
+    let small = vec![Extent::stored(0, 0, 40), Extent::stored(1, 1000, 30)];
+    let large = vec![Extent::zeros(LARGE - 80), Extent::stored(1, 0, 80)];
+    let files = vec![
+        FileRecipe { extents: Vec::new(), spans: vec![FileHash::of(b"").0] },
+        FileRecipe { extents: small, spans: vec![[9; 32]] },
+        FileRecipe { extents: large, spans: SPANS.into() },
+    ];
+    Recipe { streams: vec![stream(1), stream(2)], files }
+}
+
+pub fn frame() -> Vec<Vec<u8>> {
+    let layouts = [(1, 0), (2, 1), (4, 2), (8, 5)];
+    let mut contents = layouts.map(|(width, phase)| words(width, phase, 1500, 1)).to_vec();
+    contents.extend([b"x".into(), b"a graph, a graph ".repeat(40), [7, 0].repeat(300)]);
+    let seed = |content: Vec<u8>| {
+        [&(content.len() as u32).to_le_bytes()[..], &encode_frame(&content)].concat()
+    };
+    contents.into_iter().map(seed).collect()
+}
+
+pub fn index() -> Vec<Vec<u8>> {
+    let entry = |n: u8| {
+        let NewPack { head, chunks, .. } = sample_pack(n);
+        IndexEntry::sample(&head, NONCE, &chunks, Origin { batch: 5, ordinal: n.into() })
+    };
+    vec![unsealed(&encode_index(&[entry(1), entry(200)]))]
+}
+
+pub fn keys() -> Vec<Vec<u8>> {
+    let digest = Digest::of(b"");
+    let version = |name: &str, target| VersionId {
+        label: Label::of(&name.parse().unwrap()),
+        sequence: 26,
+        nonce: NONCE,
+        target,
+    };
+    let keys = [
+        sample_pack(1).head.pack_ref(NONCE).id.key(),
+        RecordKey { digest, nonce: NONCE, manifest_len: 300 }.key(),
+        version("Llama/라마", Some(digest)).entry_key(),
+        version(&"long/".repeat(30), None).seal_key(),
+        MarkKey(NONCE).key(),
+        LeaseKey(NONCE).key(),
+        IndexKey(NONCE).key(),
+    ];
+    keys.map(String::into_bytes).into()
+}
+
+pub fn manifest() -> Vec<Vec<u8>> {
+    vec![sample_manifest().json().into()]
+}
+
+pub fn notes() -> Vec<Vec<u8>> {
+    let holds = ["llama/*", "라마", &Digest::of(b"").to_string()].map(|c| c.parse().unwrap());
+    let keys = keys().into_iter().take(2).map(|key| String::from_utf8(key).unwrap()).collect();
+    vec![
+        notes::encode_header(),
+        unsealed(&RefNote { name: "llama/b4".parse().unwrap() }.encode()),
+        unsealed(&MarkNote { keys }.encode()),
+        unsealed(&LeaseNote { seconds: 120, began: Some(1 << 31), holds: holds.into() }.encode()),
+    ]
+}
+
+pub fn pack() -> Vec<Vec<u8>> {
+    let pack = sample_pack(1);
+    let (head, table) = pack.parts[0].split_at(pack.head.pack_ref(NONCE).head_len as usize);
+    vec![joined(&unsealed(head), table)]
+}
+
+pub fn peer() -> Vec<Vec<u8>> {
+    let NewPack { head, parts, .. } = sample_pack(1);
+    let request = Request { pack: head.pack_ref(NONCE).id, frames: head.frames };
+    let answer = [&[WAIT, PRESENT], &parts[1][..], &[ABSENT, PRESENT], &parts[3][..]].concat();
+    vec![joined(&request.encode(), &answer)]
+}
+
+pub fn profile() -> Vec<Vec<u8>> {
+    let (model, options) = (Digest::of(b"model"), Digest::of(b"options"));
+    let yaml = format!(
+        "schema: onggi.profile.v1\nmodel_source: {model}\noptions: {options}\ndevice: rngd\n\
+         runtime: 'pd@1'\nsdk: 2.10\ncompiler: &c 2+a\nfirmware: *c\nformat: runnable # so\n\
+         layout: no\ntopology: |\n  mesh2\ntp: \"1\"\nbatch: 4\nsequence: 256\nextra: {{a: b}}\n"
+    );
+    let json = serde_json::to_vec(&crate::profile::parse(yaml.as_bytes(), &[]).unwrap()).unwrap();
+    let utf16 = format!("\u{feff}{yaml}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    vec![yaml.into(), json, utf16]
+}
+
+pub fn receipt() -> Vec<Vec<u8>> {
+    let identity = Identity { inode: 12, clock: Clock::Birth, seconds: 1 << 31, nanoseconds: 7 };
+    vec![unsealed(&receipt::encode_header(identity, Digest::of(b"")))]
+}
+
+pub fn recipe() -> Vec<Vec<u8>> {
+    vec![sample_recipe().encode()]
+}
+
+pub fn record() -> Vec<Vec<u8>> {
+    let record = Record { manifest: sample_manifest(), recipe: sample_recipe() }.encode().unwrap();
+    let (manifest, recipe) = record.bytes.split_at(record.manifest_len as usize);
+    vec![joined(&unsealed(manifest), &unsealed(recipe))]
+}
