@@ -4,9 +4,16 @@
 //! writes, because some servers ignore them without saying so.
 
 mod client;
+#[cfg(test)]
+mod contract;
 mod folder;
 mod location;
 mod s3;
+// The command line's tests use the rest of it.
+#[cfg(test)]
+#[allow(dead_code)]
+#[path = "../../tests/cli/support/net/mod.rs"]
+mod servers;
 
 use std::ops::Range;
 use std::sync::Arc;

@@ -7,6 +7,8 @@ mod download;
 mod failure;
 mod setup;
 mod stall;
+#[cfg(test)]
+pub mod tests;
 mod transport;
 
 use std::convert::Infallible;

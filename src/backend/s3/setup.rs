@@ -47,14 +47,14 @@ pub async fn from_environment(bucket: &Bucket, anonymous: bool) -> Result<Setup>
         .region(region.clone().unwrap_or(Region::from_static(DEFAULT_REGION)))
         .http_client(Transport::for_credentials(dialer.clone()));
     let shared = if anonymous { loader.no_credentials() } else { loader }.load().await;
-    Setup::new(bucket, &shared, dialer, region.is_none())
+    Setup::new(bucket, &shared, Transport::for_store(dialer), region.is_none())
 }
 
 impl Setup {
     pub fn new(
         bucket: &Bucket,
         shared: &SdkConfig,
-        dialer: Dialer,
+        transport: Transport,
         region_is_guess: bool,
     ) -> Result<Self> {
         let endpoint = match (&bucket.endpoint, configured_endpoint(shared)) {
@@ -69,7 +69,6 @@ impl Setup {
             }
             (None, None) => None,
         };
-        let transport = Transport::for_store(dialer);
         let keys = shared.credentials_provider().map(Keys::new);
         let mut config = Builder::from(shared)
             .http_client(transport.clone())

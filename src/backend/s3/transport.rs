@@ -75,6 +75,12 @@ impl Transport {
         Self::new(dialer, Arc::new(move |uri| proxies.intercept(uri).filter(|_| !is_local(uri))))
     }
 
+    /// Heeds no proxy variable.
+    #[cfg(test)]
+    pub fn direct() -> Self {
+        Self::new(Dialer::default(), Arc::new(|_| None))
+    }
+
     fn new(dialer: Dialer, route: Route) -> Self {
         let routing = route.clone();
         let connector = tower::service_fn(move |target: Uri| {

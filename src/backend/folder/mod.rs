@@ -1,5 +1,8 @@
 //! A store in a folder. A key is a file, which appears whole and durable through a rename.
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::HashSet;
 use std::fs::{self, File, Metadata, OpenOptions, Permissions};
 use std::io::{self, ErrorKind, Write};
