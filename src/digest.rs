@@ -104,6 +104,7 @@ impl FromStr for Digest {
     }
 }
 
+#[cfg(test)]
 impl FileHash {
     pub fn of(bytes: &[u8]) -> Self {
         Self(blake3::hash(bytes).into())

@@ -1,5 +1,4 @@
 //! The `onggi` command. Its interface is the command line, so the crate exports only [`run`].
-#![allow(dead_code, unused_imports)]
 
 mod backend;
 mod cache;
@@ -7,18 +6,23 @@ mod cli;
 mod context;
 mod copy;
 mod destination;
+mod diff;
 mod digest;
 mod disk;
 mod error;
+mod fetch;
 mod format;
 mod gc;
 mod names;
 mod peer;
+mod prepare;
 mod profile;
 #[cfg(test)]
 mod properties;
+mod push;
 mod store;
 mod text;
 mod tree;
+mod verify;
 
 pub use cli::run;

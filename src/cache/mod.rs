@@ -21,7 +21,6 @@ use std::sync::atomic::AtomicBool;
 
 use parking_lot::Mutex;
 
-pub use claim::Claim;
 pub use pin::Pin;
 pub use survey::{Pruned, Status};
 

@@ -1,6 +1,54 @@
 //! Arguments, environment, progress, text and JSON. Nothing outside this module prints.
 
-/// Runs the command that the process's arguments name.
-pub fn run() -> std::process::ExitCode {
-    std::process::ExitCode::FAILURE
+mod args;
+mod commands;
+mod console;
+mod delivery;
+mod invocation;
+mod report;
+mod selection;
+mod stop;
+mod table;
+mod values;
+
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use self::args::Cli;
+use self::console::Console;
+use self::invocation::Invocation;
+use self::report::Report;
+use crate::context::{Context, Limits};
+use crate::error::{Error, Kind};
+
+/// Runs the command that the process's arguments name, and returns its exit code.
+pub fn run() -> ExitCode {
+    let Cli { global, command } = match args::parse() {
+        Ok(cli) => cli,
+        Err(code) => return code.into(),
+    };
+    let limits = Limits::detect(global.workers.map(usize::from));
+    let console = Console::install(global.quiet, global.verbose);
+    let report = Report::new(global.json || command.always_prints_json(), console.clone());
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(limits.threads.min(8))
+        .enable_all()
+        .build();
+    let runtime = match runtime {
+        Ok(runtime) => runtime,
+        Err(cause) => {
+            let error = Error::new(Kind::Unavailable, format!("cannot start: {cause}"));
+            return report
+                .emit(Err(error.hint("raise the limits on threads and open files")), None)
+                .into();
+        }
+    };
+    let invocation = Arc::new(Invocation::new(Context::new(limits), global, report));
+    let code = runtime.block_on(async {
+        let _progress = console.show_progress(&invocation.ctx);
+        stop::supervise(&invocation, command).await
+    });
+    // Whatever is still blocked, such as a name lookup, is not worth waiting for.
+    runtime.shutdown_background();
+    code.into()
 }

@@ -2,7 +2,6 @@
 
 mod target;
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::Serialize;
@@ -12,7 +11,7 @@ use crate::digest::Digest;
 use crate::error::{Error, Kind, Result};
 use crate::format::record::Record;
 use crate::names::{Artifact, Candidate, RefName};
-use crate::store::{Outcome, RecordSearch, Store};
+use crate::store::{Found, Outcome, RecordSearch, Store};
 
 /// Each further round needs a collector to have deleted what the round before relied on.
 const MOST_ROUNDS: usize = 8;
@@ -30,7 +29,7 @@ pub async fn copy(
     candidates: &[Candidate],
 ) -> Result<Vec<Copied>> {
     let reading = from.lease(candidates.to_vec()).await?;
-    let wanted = resolve(from, candidates).await?;
+    let wanted = from.resolve_all(candidates).await?;
     let digests = wanted.keys().map(|&digest| Artifact::Digest(digest).into());
     let writing = to.lease(digests.collect()).await?;
     from.expect_lookups(wanted.len()).await?;
@@ -38,43 +37,12 @@ pub async fn copy(
     let target = Target::new(to).await?;
     let mut copied = Vec::new();
     // One after the other, so that each finds in the target what those before it sent.
-    for (manifest, refs) in wanted {
-        let refs: Vec<RefName> = refs.into_iter().collect();
+    for (manifest, Found { refs, .. }) in wanted {
         let logical_bytes = copy_artifact(from, to, &target, manifest, &refs).await?;
         copied.push(Copied { manifest, refs, logical_bytes });
     }
     futures::join!(reading.release(), writing.release());
     Ok(copied)
-}
-
-async fn resolve(
-    store: &Store,
-    candidates: &[Candidate],
-) -> Result<BTreeMap<Digest, BTreeSet<RefName>>> {
-    let mut wanted = BTreeMap::<_, BTreeSet<_>>::new();
-    let mut refs = BTreeMap::new();
-    for candidate in candidates {
-        match candidate {
-            Candidate::Named(Artifact::Digest(digest)) => drop(wanted.entry(*digest).or_default()),
-            Candidate::Named(artifact @ Artifact::Ref(name)) => {
-                refs.insert(name.clone(), store.resolve(artifact).await?);
-            }
-            Candidate::Pattern(pattern) => {
-                let found = store.find_refs(pattern).await?;
-                if found.is_empty() {
-                    let location = store.client().location();
-                    let cause = format!("no ref in {location} matches {pattern}");
-                    let hint = store.suggest_refs(pattern.prefix()).await;
-                    return Err(Error::new(Kind::NotFound, cause).hint(hint));
-                }
-                refs.extend(found);
-            }
-        }
-    }
-    for (name, digest) in refs {
-        wanted.entry(digest).or_default().insert(name);
-    }
-    Ok(wanted)
 }
 
 /// Returns the size of the artifact's files.

@@ -37,7 +37,6 @@ pub enum Node {
 #[derive(Clone, Copy, Debug)]
 pub struct FileEntry<'a> {
     pub path: &'a str,
-    pub mode: u32,
     pub size: u64,
     pub hash: FileHash,
 }
@@ -132,8 +131,8 @@ impl Manifest {
 
     pub fn file(&self, number: usize) -> FileEntry<'_> {
         match &self.entries[self.file_entries[number] as usize] {
-            &Entry { ref path, node: Node::File { mode, size, hash } } => {
-                FileEntry { path, mode, size, hash }
+            &Entry { ref path, node: Node::File { size, hash, .. } } => {
+                FileEntry { path, size, hash }
             }
             _ => unreachable!("file_entries lists files only"),
         }

@@ -24,7 +24,7 @@ pub use lease::Lease;
 pub use marks::Marks;
 pub use packs::{PACK_BYTES_AT_ONCE, Tables, coalesce, damaged_frame};
 pub use records::{REPAIR_HINT, RecordSearch, StoredRecord};
-pub use refs::{History, Version, histories_of};
+pub use refs::{Found, History, Version, histories_of};
 pub use safety::{Safety, Step};
 
 use crate::backend::Client;

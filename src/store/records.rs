@@ -152,13 +152,17 @@ impl Store {
         self.client.put_new(|nonce| key(nonce).key(), encoded.bytes.into()).await.map(key)
     }
 
+    /// Whether the pack exists, at its full size.
+    pub async fn has_pack(&self, pack: &PackRef) -> Result<bool> {
+        let found = self.client.stat(&pack.id.key()).await?;
+        Ok(found.is_some_and(|object| object.size == u64::from(pack.size)))
+    }
+
     /// Those of the record's packs that are absent or have the wrong size.
     pub async fn missing_packs(&self, record: &Record) -> Result<Vec<PackRef>> {
         let packs: Vec<PackRef> = record.recipe.packs().copied().collect();
-        let missing = self.each(packs, |pack| async move {
-            let found = self.client.stat(&pack.id.key()).await?;
-            Ok(found.is_none_or(|object| object.size != u64::from(pack.size)).then_some(pack))
-        });
+        let missing = self
+            .each(packs, |pack| async move { Ok((!self.has_pack(&pack).await?).then_some(pack)) });
         Ok(missing.await?.into_iter().flatten().collect())
     }
 

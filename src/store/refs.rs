@@ -8,7 +8,7 @@ use crate::digest::Digest;
 use crate::error::{Error, Kind, Result};
 use crate::format::keys::{self, Label, RefKey, VersionId};
 use crate::format::notes::{MAX_HEADER_BYTES, Note, RefNote};
-use crate::names::{Artifact, Pattern, RefName};
+use crate::names::{Artifact, Candidate, Pattern, RefName};
 
 /// A version, with the times of whichever of its two objects were listed.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -53,6 +53,14 @@ pub fn histories_of(listed: Vec<Listed<RefKey>>) -> BTreeMap<Label, History> {
     histories
 }
 
+/// How an artifact was found among candidates.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Found {
+    pub refs: Vec<RefName>,
+    /// By its digest or a ref, and not only by a pattern.
+    pub is_named: bool,
+}
+
 impl Store {
     /// The histories of the refs whose keys start with `prefix`.
     pub async fn histories(&self, prefix: &str) -> Result<BTreeMap<Label, History>> {
@@ -71,6 +79,49 @@ impl Store {
                 Some(digest) => Ok(digest),
                 None => Err(self.no_such_ref(name).await),
             },
+        }
+    }
+
+    /// The artifacts that `candidates` name now, of which there is at least one. A ref counts once,
+    /// however many candidates reach it.
+    pub async fn resolve_all(&self, candidates: &[Candidate]) -> Result<BTreeMap<Digest, Found>> {
+        let look_up = |candidate: Candidate| async move {
+            Ok(match candidate {
+                Candidate::Named(Artifact::Digest(_)) => BTreeMap::new(),
+                Candidate::Named(Artifact::Ref(name)) => {
+                    BTreeMap::from([(name.clone(), self.resolve(&Artifact::Ref(name)).await?)])
+                }
+                Candidate::Pattern(pattern) => self.find_refs(&pattern).await?,
+            })
+        };
+        let refs: BTreeMap<_, _> =
+            self.each(candidates.to_vec(), look_up).await?.into_iter().flatten().collect();
+        let mut found = BTreeMap::<Digest, Found>::new();
+        for candidate in candidates {
+            match candidate {
+                Candidate::Named(Artifact::Digest(digest)) => {
+                    found.entry(*digest).or_default().is_named = true
+                }
+                Candidate::Named(Artifact::Ref(name)) => {
+                    found.entry(refs[name]).or_default().is_named = true
+                }
+                Candidate::Pattern(_) => {}
+            }
+        }
+        for (name, digest) in refs {
+            found.entry(digest).or_default().refs.push(name);
+        }
+        match candidates.first() {
+            Some(Candidate::Pattern(first)) if found.is_empty() => {
+                let patterns: Vec<_> = candidates.iter().map(Candidate::to_string).collect();
+                let cause = format!(
+                    "no ref in {} matches {}",
+                    self.client.location(),
+                    patterns.join(" or ")
+                );
+                Err(Error::new(Kind::NotFound, cause).hint(self.suggest_refs(first.prefix()).await))
+            }
+            _ => Ok(found),
         }
     }
 

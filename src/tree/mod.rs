@@ -10,4 +10,4 @@ mod tests;
 
 pub use compare::{Differences, compare};
 pub use scan::{ScanOptions, scan};
-pub use source::{SourceFile, SourceTree, digest_file, digest_tree};
+pub use source::{SourceTree, digest_file, digest_tree};

@@ -57,7 +57,7 @@ fn excluding(patterns: &[&str]) -> ScanOptions {
 /// Hashes each file whole, as `b3sum` would.
 fn manifest_of(root: &Path) -> Arc<Manifest> {
     let tree = scan(root, &ScanOptions::default()).unwrap();
-    let hash = |file: &SourceFile| {
+    let hash = |file: &super::source::SourceFile| {
         let mut bytes = vec![0; file.size as usize];
         file.read_at(0, &mut bytes).unwrap();
         FileHash::of(&bytes)

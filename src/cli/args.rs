@@ -1,0 +1,136 @@
+//! The top of the command line, and what happens when it does not parse.
+
+use std::io::Write;
+use std::time::Duration;
+
+use clap::error::ErrorKind;
+use clap::{Args, CommandFactory, Parser};
+
+use super::commands::Command;
+use super::console::Console;
+use super::report::Report;
+use super::values;
+use crate::error::Error;
+use crate::text::shown;
+
+/// Gets the right compiled model onto a node: verified, fast, never half there.
+#[derive(Parser)]
+#[command(
+    version,
+    max_term_width = 100,
+    after_help = "\
+Examples:
+  onggi push --store s3://models --ref llama/rngd/b4-s256 --profile profile.yaml build/
+  onggi prepare --store s3://models --request request.yaml --dir /models/ready 'llama/*'"
+)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    #[command(flatten)]
+    pub global: Global,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Options of every command")]
+pub struct Global {
+    /// A folder, file://… or s3://bucket/prefix [env: ONGGI_STORE]
+    // Parsed later, so that an error never repeats a secret in it.
+    #[arg(long, global = true)]
+    pub store: Option<String>,
+    /// Print one JSON object, on failure too
+    #[arg(long, global = true)]
+    pub json: bool,
+    /// Requests at once, and the most threads [default: by CPU and memory]
+    #[arg(long, global = true, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=512))]
+    pub workers: Option<u16>,
+    /// Give up when the whole command has taken this long, such as 10m
+    #[arg(long, global = true, value_name = "DURATION", value_parser = values::duration)]
+    pub timeout: Option<Duration>,
+    /// Use a public bucket without credentials
+    #[arg(long, global = true)]
+    pub no_sign_request: bool,
+    /// Show only results, warnings and errors
+    #[arg(short, long, global = true)]
+    pub quiet: bool,
+    /// Show retries and other details
+    #[arg(short, long, global = true)]
+    pub verbose: bool,
+}
+
+/// The arguments, or the exit code once help or the mistake has been printed.
+pub fn parse() -> Result<Cli, u8> {
+    let refusal = match Cli::try_parse() {
+        Ok(cli) => return Ok(cli),
+        Err(refusal) => refusal,
+    };
+    if !refusal.use_stderr() {
+        let _ = refusal.print();
+        return Err(0);
+    }
+    let text = refusal.render().to_string();
+    let mut lines = text.lines().map(|line| without_passwords(&shown(line)));
+    let cause = if refusal.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
+        let _ = std::io::stderr().write_all(text.as_bytes());
+        "no command was given".into()
+    } else {
+        let is_said = |line: &String| !line.starts_with("Usage:") && !line.starts_with("For more");
+        let said: Vec<_> = lines.by_ref().take_while(is_said).collect();
+        let said = said.join(" ").split_whitespace().collect::<Vec<_>>().join(" ");
+        said.trim_start_matches("error: ").replace(" tip: ", "; ")
+    };
+    let command = command_named();
+    let wants_json = command.as_deref() == Some("prepare")
+        || std::env::args_os().take_while(|word| word != "--").any(|word| word == "--json");
+    let help = format!(
+        "see `onggi {}--help`",
+        command.as_ref().map_or(String::new(), |name| format!("{name} "))
+    );
+    let report = Report::new(wants_json, Console::install(false, false));
+    if command.as_deref() == Some("prepare") {
+        report.set("ready", &false);
+    }
+    Err(report.emit(Err(Error::invalid(cause).hint(help)), None))
+}
+
+/// The command in arguments that do not parse: the first word that names one.
+fn command_named() -> Option<String> {
+    let cli = Cli::command();
+    let mut words = std::env::args_os().skip(1);
+    words.find_map(|word| cli.find_subcommand(word).map(|command| command.get_name().to_owned()))
+}
+
+/// Hides the `user:password@` of any URL that a message repeats.
+fn without_passwords(line: &str) -> String {
+    let hide = |word: &str| match word.split_once("://") {
+        Some((scheme, rest)) => match rest.rsplit_once('@') {
+            Some((_, host)) => format!("{scheme}://***@{host}"),
+            None => word.into(),
+        },
+        None => word.into(),
+    };
+    line.split(' ').map(hide).collect::<Vec<_>>().join(" ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn leaves(command: &clap::Command) -> Vec<&clap::Command> {
+        let below = command.get_subcommands().flat_map(leaves);
+        std::iter::once(command).chain(below).collect()
+    }
+
+    #[test]
+    fn every_help_has_an_example() {
+        let cli = Cli::command();
+        cli.clone().debug_assert();
+        for command in leaves(&cli) {
+            let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+            assert!(
+                help.starts_with("Example") && help.contains("onggi "),
+                "{}",
+                command.get_name()
+            );
+        }
+    }
+}

@@ -1,0 +1,57 @@
+use clap::Args;
+
+use crate::backend::{Location, connect};
+use crate::cli::invocation::{Direction, Invocation};
+use crate::cli::table::Table;
+use crate::copy::copy;
+use crate::error::Result;
+use crate::names::{Candidate, RefName};
+use crate::store::Store;
+use crate::text::{counted, size};
+
+/// Copy artifacts and their refs to another store, sending only what it lacks
+#[derive(Args)]
+#[command(after_help = "\
+Example:
+  onggi copy --store s3://models --to /media/usb/models 'llama/*'")]
+pub struct Copy {
+    /// The store to copy to, which is made if the place is empty or absent
+    #[arg(long, value_name = "STORE")]
+    to: String,
+    /// Refs, digests, or patterns in which * matches any text
+    #[arg(required = true, value_name = "CANDIDATE")]
+    candidates: Vec<Candidate>,
+}
+
+impl Copy {
+    pub async fn run(self, invocation: &Invocation) -> Result<()> {
+        let location: Location = self.to.parse()?;
+        let from = invocation.store().await?;
+        // --no-sign-request is about the source: nobody writes to a bucket without credentials.
+        let to = Store::open_or_create(connect(&location, false, &invocation.ctx).await?).await?;
+        let copied = copy(&from, &to, &self.candidates).await?;
+
+        let report = &invocation.report;
+        report.set("artifacts", &copied);
+        invocation.report_stats(
+            Direction::Both,
+            copied.iter().map(|artifact| artifact.logical_bytes).sum(),
+        );
+        let mut table = Table::default();
+        for artifact in &copied {
+            table.row(
+                [artifact.manifest.to_string()]
+                    .into_iter()
+                    .chain(artifact.refs.iter().map(RefName::to_string)),
+            );
+        }
+        report.print(table.render());
+        let (count, sent) =
+            (counted(copied.len(), "artifact"), size(invocation.ctx.traffic.written.get()));
+        report.sum_up(format!(
+            "copied {count} to {location} ({sent} sent in {:.1} s)",
+            invocation.seconds()
+        ));
+        Ok(())
+    }
+}

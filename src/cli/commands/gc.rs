@@ -1,0 +1,71 @@
+use std::time::Duration;
+
+use clap::Args;
+
+use crate::cli::invocation::Invocation;
+use crate::cli::table::Table;
+use crate::cli::values;
+use crate::error::Result;
+use crate::gc::{Options, Report, collect};
+use crate::names::RefName;
+use crate::text::{counted, size};
+
+/// Remove what no ref has reached for the grace period, and repack what is partly dead
+#[derive(Args)]
+#[command(after_help = "\
+Examples:
+  onggi gc --dry-run
+  onggi gc --grace 7d")]
+pub struct Gc {
+    /// How long an artifact outlives its last ref, by the store's clock
+    #[arg(long, value_name = "DURATION", value_parser = values::duration, default_value = "24h")]
+    grace: Duration,
+    /// Only say what would be freed; write nothing
+    #[arg(long)]
+    dry_run: bool,
+}
+
+impl Gc {
+    pub async fn run(self, invocation: &Invocation) -> Result<()> {
+        let options = Options { grace: self.grace, dry_run: self.dry_run };
+        let collected = collect(&invocation.store().await?, &options).await?;
+        invocation.report.set_all(&collected);
+        invocation.report.print(describe(&collected));
+        Ok(())
+    }
+}
+
+fn describe(report: &Report) -> String {
+    let mut table = Table::new([
+        if report.dry_run { "WOULD REMOVE" } else { "REMOVED" },
+        "SIZE",
+        "ITS OWN",
+        "ONCE NAMED",
+    ]);
+    for artifact in &report.removed {
+        let refs: Vec<_> = artifact.refs.iter().map(RefName::to_string).collect();
+        let bytes = artifact.logical_bytes.map_or("unknown".into(), size);
+        table.row([
+            artifact.manifest.short(),
+            bytes,
+            size(artifact.exclusive_bytes),
+            refs.join(", "),
+        ]);
+    }
+    let [free, repack, keep] = match report.dry_run {
+        true => ["would free", "repack", "keep"],
+        false => ["freed", "repacked", "kept"],
+    };
+    let leases = match report.live_leases {
+        0 => String::new(),
+        count => format!("; {} may be holding more", counted(count, "live lease")),
+    };
+    format!(
+        "{}{free} {}, {repack} {} and {keep} {} in {}{leases}",
+        if report.removed.is_empty() { String::new() } else { table.render() },
+        size(report.freed_bytes),
+        counted(report.repacked_packs, "pack"),
+        counted(report.kept_artifacts, "artifact"),
+        size(report.kept_bytes),
+    )
+}

@@ -1,0 +1,85 @@
+//! The commands: for each, its flags and how its result is shown.
+
+mod cache;
+mod completions;
+mod copy;
+mod diff;
+mod digest;
+mod gc;
+mod inspect;
+mod ls;
+mod peer;
+mod prefetch;
+mod prepare;
+mod profile;
+mod pull;
+mod push;
+mod refs;
+mod verify;
+
+use clap::Subcommand;
+use futures::future::BoxFuture;
+
+use super::invocation::Invocation;
+use crate::error::Result;
+
+#[derive(Subcommand)]
+pub enum Command {
+    Push(push::Push),
+    Pull(pull::Pull),
+    Prepare(prepare::Prepare),
+    Prefetch(prefetch::Prefetch),
+    Ls(ls::Ls),
+    Inspect(inspect::Inspect),
+    Tag(refs::Tag),
+    RmRef(refs::RmRef),
+    Diff(diff::Diff),
+    Verify(verify::Verify),
+    Copy(copy::Copy),
+    Gc(gc::Gc),
+    #[command(subcommand)]
+    Cache(cache::CacheCommand),
+    #[command(subcommand)]
+    Peer(peer::PeerCommand),
+    #[command(subcommand)]
+    Profile(profile::ProfileCommand),
+    Digest(digest::Digest),
+    Completions(completions::Completions),
+}
+
+impl Command {
+    pub fn always_prints_json(&self) -> bool {
+        matches!(self, Self::Prepare(_))
+    }
+
+    /// Whether it ends by itself on `shutdown`, rather than being dropped.
+    pub fn winds_down(&self) -> bool {
+        matches!(self, Self::Peer(_))
+    }
+
+    pub async fn run(
+        self,
+        invocation: &Invocation,
+        shutdown: BoxFuture<'static, ()>,
+    ) -> Result<()> {
+        match self {
+            Self::Push(command) => command.run(invocation).await,
+            Self::Pull(command) => command.run(invocation).await,
+            Self::Prepare(command) => command.run(invocation).await,
+            Self::Prefetch(command) => command.run(invocation).await,
+            Self::Ls(command) => command.run(invocation).await,
+            Self::Inspect(command) => command.run(invocation).await,
+            Self::Tag(command) => command.run(invocation).await,
+            Self::RmRef(command) => command.run(invocation).await,
+            Self::Diff(command) => command.run(invocation).await,
+            Self::Verify(command) => command.run(invocation).await,
+            Self::Copy(command) => command.run(invocation).await,
+            Self::Gc(command) => command.run(invocation).await,
+            Self::Cache(command) => command.run(invocation).await,
+            Self::Peer(command) => command.run(invocation, shutdown).await,
+            Self::Profile(command) => command.run(invocation).await,
+            Self::Digest(command) => command.run(invocation).await,
+            Self::Completions(command) => command.run(invocation),
+        }
+    }
+}

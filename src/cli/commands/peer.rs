@@ -1,0 +1,47 @@
+use clap::{Args, Subcommand};
+use futures::future::BoxFuture;
+
+use crate::cli::delivery::{Access, CacheArgs, peer_token};
+use crate::cli::invocation::Invocation;
+use crate::error::Result;
+use crate::peer::{ServeOptions, check_listen, serve};
+
+/// Share a node's cache with other nodes
+#[derive(Subcommand)]
+#[command(after_help = "\
+Example:
+  onggi peer serve --cache /var/cache/onggi --listen 127.0.0.1:7420")]
+pub enum PeerCommand {
+    Serve(Serve),
+}
+
+/// Serve the cache over HTTP until stopped
+#[derive(Args)]
+#[command(after_help = "\
+Example:
+  ONGGI_PEER_TOKEN=… onggi peer serve --cache /var/cache/onggi --listen 0.0.0.0:7420 --read-through")]
+pub struct Serve {
+    /// The address and port; any but loopback needs ONGGI_PEER_TOKEN
+    #[arg(long, value_name = "ADDRESS")]
+    listen: String,
+    /// Fetch from the store what the cache lacks
+    #[arg(long)]
+    read_through: bool,
+    #[command(flatten)]
+    cache: CacheArgs,
+}
+
+impl PeerCommand {
+    pub async fn run(
+        self,
+        invocation: &Invocation,
+        shutdown: BoxFuture<'static, ()>,
+    ) -> Result<()> {
+        let Self::Serve(Serve { listen, read_through, cache }) = self;
+        let token = peer_token()?;
+        check_listen(&listen, token.as_deref())?;
+        let cache = cache.open(invocation, Access::Full)?;
+        let origin = if read_through { Some(invocation.store().await?) } else { None };
+        serve(&invocation.ctx, ServeOptions { listen, cache, token, origin }, shutdown).await
+    }
+}

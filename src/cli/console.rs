@@ -1,0 +1,110 @@
+//! Standard error: messages, and progress as a bar on a terminal or as plain lines elsewhere.
+
+use std::fmt::Debug;
+use std::io::{IsTerminal, Write, stderr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressStyle};
+use parking_lot::Mutex;
+use tracing::field::Field;
+use tracing::{Event, Level, Subscriber};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
+
+use crate::context::{Ctx, Task};
+use crate::text::{shown, size};
+
+const BAR_AFTER: Duration = Duration::from_millis(300);
+const BAR_EVERY: Duration = Duration::from_millis(100);
+const LINE_EVERY: Duration = Duration::from_secs(3);
+const BAR: &str =
+    "{msg} {wide_bar} {decimal_bytes} of {decimal_total_bytes}, {decimal_bytes_per_sec}";
+
+#[derive(Clone)]
+pub struct Console {
+    is_quiet: bool,
+    bar: Arc<Mutex<Option<ProgressBar>>>,
+}
+
+impl Console {
+    /// Also makes it the place where `tracing` events go.
+    pub fn install(is_quiet: bool, is_verbose: bool) -> Self {
+        let console = Self { is_quiet, bar: Arc::default() };
+        let level = match (is_verbose, is_quiet) {
+            (true, _) => Level::DEBUG,
+            (_, true) => Level::WARN,
+            _ => Level::INFO,
+        };
+        // Our own events only: those of the SDK can hold credentials.
+        let ours = Targets::new().with_target(env!("CARGO_CRATE_NAME"), level);
+        let subscriber = tracing_subscriber::registry().with(ours).with(console.clone());
+        let _ = tracing::subscriber::set_global_default(subscriber);
+        console
+    }
+
+    /// Writes whole lines, which the caller has made safe for a terminal.
+    pub fn say(&self, text: &str) {
+        let write = || drop(stderr().write_all(format!("{}\n", text.trim_end()).as_bytes()));
+        match &*self.bar.lock() {
+            Some(bar) => bar.suspend(write),
+            None => write(),
+        }
+    }
+
+    pub fn is_quiet(&self) -> bool {
+        self.is_quiet
+    }
+
+    pub fn clear_progress(&self) {
+        if let Some(bar) = self.bar.lock().replace(ProgressBar::hidden()) {
+            bar.finish_and_clear();
+        }
+    }
+
+    /// Shows progress for as long as the task is kept.
+    pub fn show_progress(&self, ctx: &Ctx) -> Option<Task<()>> {
+        let (console, ctx) = (self.clone(), ctx.clone());
+        match (self.is_quiet, stderr().is_terminal()) {
+            (true, _) => None,
+            (_, true) => Some(Task::spawn(console.draw_bar(ctx))),
+            _ => Some(Task::spawn(console.write_lines(ctx))),
+        }
+    }
+
+    async fn draw_bar(self, ctx: Ctx) {
+        tokio::time::sleep(BAR_AFTER).await;
+        loop {
+            if let Some((label, done, total)) = ctx.progress.now() {
+                let mut bar = self.bar.lock();
+                let bar = bar.get_or_insert_with(|| {
+                    let style = ProgressStyle::with_template(BAR).expect("the template is valid");
+                    ProgressBar::new(total).with_style(style)
+                });
+                bar.set_message(label);
+                bar.set_length(total);
+                bar.set_position(done);
+            }
+            tokio::time::sleep(BAR_EVERY).await;
+        }
+    }
+
+    async fn write_lines(self, ctx: Ctx) {
+        loop {
+            tokio::time::sleep(LINE_EVERY).await;
+            if let Some((label, done, total)) = ctx.progress.now() {
+                let percent = done * 100 / total.max(1);
+                self.say(&format!("{label} {} of {} ({percent}%)", size(done), size(total)));
+            }
+        }
+    }
+}
+
+impl<S: Subscriber> Layer<S> for Console {
+    fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
+        let prefix = if *event.metadata().level() <= Level::WARN { "warning: " } else { "" };
+        event.record(&mut |_: &Field, message: &dyn Debug| {
+            self.say(&format!("{prefix}{}", shown(format_args!("{message:?}"))));
+        });
+    }
+}

@@ -1,0 +1,85 @@
+//! Running a command until it ends, times out or is told to stop.
+
+use std::future::pending;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::FutureExt;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::{sleep, timeout};
+
+use super::commands::Command;
+use super::invocation::Invocation;
+use crate::context::Task;
+use crate::error::{Error, Kind};
+
+/// For releasing leases and the like, which otherwise expire or are collected.
+const LAST_DUTIES: Duration = Duration::from_secs(10);
+const LAST_DUTIES_IN_HASTE: Duration = Duration::from_secs(1);
+/// After a signal we are gone by then, leaving any clean-up to the next run.
+const HARD_STOP: Duration = Duration::from_millis(1800);
+
+/// Returns the exit code, having written the report.
+pub async fn supervise(invocation: &Arc<Invocation>, command: Command) -> u8 {
+    let signalled = first_signal().shared();
+    let _watchdog = Task::spawn({
+        let (invocation, signalled) = (invocation.clone(), signalled.clone());
+        async move {
+            let number = signalled.await;
+            sleep(HARD_STOP).await;
+            std::process::exit(invocation.report.emit(Err(cancelled(number)), Some(number)).into())
+        }
+    });
+    let timed_out = async {
+        let Some(limit) = invocation.global.timeout else { return pending().await };
+        sleep(limit).await;
+        let cause = format!("timed out after {}", humantime::format_duration(limit));
+        Error::new(Kind::Unavailable, cause)
+            .hint("raise --timeout, or run with -v to see what is slow")
+    };
+
+    // A cancelled command is dropped, which undoes what it began. Only a server winds down itself.
+    let winds_down = command.winds_down();
+    let (outcome, signal) = tokio::select! {
+        biased;
+        outcome = command.run(invocation, signalled.clone().map(drop).boxed()) => {
+            match signalled.peek().filter(|_| winds_down) {
+                Some(&number) => (Err(cancelled(number)), Some(number)),
+                None => (outcome, None),
+            }
+        }
+        number = signalled.clone(), if !winds_down => (Err(cancelled(number)), Some(number)),
+        error = timed_out => (Err(error), None),
+    };
+    let in_haste =
+        outcome.as_ref().is_err_and(|e| matches!(e.kind, Kind::Cancelled | Kind::Unavailable));
+    let patience = if in_haste { LAST_DUTIES_IN_HASTE } else { LAST_DUTIES };
+    tokio::select! {
+        _ = timeout(patience, invocation.ctx.finish()) => {}
+        _ = signalled, if signal.is_none() => {}
+    }
+    invocation.stamp_stats();
+    invocation.report.emit(outcome, signal)
+}
+
+/// Installs the handlers at once. Without them, PID 1 would ignore both signals.
+fn first_signal() -> impl Future<Output = u8> + Send {
+    let waits = [SignalKind::terminate(), SignalKind::interrupt()].map(|kind| {
+        let listener = signal(kind);
+        async move {
+            match listener {
+                Ok(mut listener) => listener.recv().await,
+                Err(_) => pending().await,
+            };
+            kind.as_raw_value() as u8
+        }
+        .boxed()
+    });
+    futures::future::select_all(waits).map(|(number, ..)| number)
+}
+
+fn cancelled(signal: u8) -> Error {
+    let name = if i32::from(signal) == libc::SIGINT { "SIGINT" } else { "SIGTERM" };
+    Error::new(Kind::Cancelled, format!("stopped by {name}"))
+        .hint("run the command again to carry on")
+}

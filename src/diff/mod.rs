@@ -1,0 +1,202 @@
+//! The range plan: which bytes of a target a base already has, and where, from two recipes alone.
+
+mod cover;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use self::cover::Cover;
+use crate::format::manifest::Node;
+use crate::format::recipe::{Extent, FileRecipe};
+use crate::format::record::Record;
+use crate::format::span::span_range;
+
+/// A place in the base. `file` is a number among the base's files.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place {
+    pub file: u32,
+    pub offset: u64,
+}
+
+impl Place {
+    #[must_use]
+    pub fn ahead(self, bytes: u64) -> Self {
+        Self { offset: self.offset + bytes, ..self }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Run {
+    pub offset: u64,
+    pub len: u64,
+    /// `None` if the bytes are not known to be in the base.
+    pub source: Option<Place>,
+}
+
+impl Run {
+    pub fn range(&self) -> Range<u64> {
+        self.offset..self.offset + self.len
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct FilePlan {
+    /// The paired file of the base.
+    pub base: Option<u32>,
+    /// They cover the file in order, and no two could be merged.
+    pub runs: Vec<Run>,
+}
+
+impl FilePlan {
+    pub fn is_same(&self, run: &Run) -> bool {
+        run.source.is_some_and(|place| Some(place.file) == self.base && place.offset == run.offset)
+    }
+
+    /// The runs that are not the same as in the paired file, merged where they touch.
+    pub fn changed(&self) -> Vec<Range<u64>> {
+        merged(self.runs.iter().filter(|run| !self.is_same(run)).map(Run::range).collect())
+    }
+
+    fn push(&mut self, len: u64, source: Option<Place>) {
+        match self.runs.last_mut() {
+            _ if len == 0 => {}
+            Some(last) if last.source.map(|place| place.ahead(last.len)) == source => {
+                last.len += len
+            }
+            last => {
+                let offset = last.map_or(0, |last| last.range().end);
+                self.runs.push(Run { offset, len, source });
+            }
+        }
+    }
+}
+
+/// Paths that the two artifacts do not have alike, whatever their bytes.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct PathChanges {
+    pub added: Vec<String>,
+    pub removed: Vec<String>,
+    /// In both, with another type, mode or link target.
+    pub retyped: Vec<String>,
+}
+
+pub fn path_changes(base: &Record, target: &Record) -> PathChanges {
+    let mut changes = PathChanges::default();
+    for entry in target.manifest.entries() {
+        match (base.manifest.entry(&entry.path).map(|old| &old.node), &entry.node) {
+            (None, _) => changes.added.push(entry.path.clone()),
+            (Some(Node::File { mode: old, .. }), Node::File { mode, .. }) if old == mode => {}
+            (Some(old), new) if old == new => {}
+            _ => changes.retyped.push(entry.path.clone()),
+        }
+    }
+    let gone =
+        base.manifest.entries().iter().filter(|old| target.manifest.entry(&old.path).is_none());
+    changes.removed = gone.map(|old| old.path.clone()).collect();
+    changes
+}
+
+/// One plan for each file of the target. It holds for any record of the two artifacts.
+pub type RangePlan = Vec<FilePlan>;
+
+pub fn plan(base: &Record, target: &Record) -> RangePlan {
+    let cover = Cover::new(base, &target.recipe);
+    let numbered = || base.manifest.files().zip(0u32..);
+    let by_path: BTreeMap<_, _> = numbered().map(|(file, number)| (file.path, number)).collect();
+    let by_hash: BTreeMap<_, _> = numbered()
+        .filter(|(file, _)| file.size > 0)
+        .map(|(file, number)| (file.hash, number))
+        .collect();
+
+    let plan_file = |(number, recipe): (usize, &FileRecipe)| {
+        let file = target.manifest.file(number);
+        let twin = by_hash.get(&file.hash).copied();
+        let mut anywhere = FilePlan::default();
+        match twin {
+            Some(twin) => anywhere.push(file.size, Some(Place { file: twin, offset: 0 })),
+            None => recipe.extents.iter().for_each(|extent| cover.locate(extent, &mut anywhere)),
+        }
+        let Some(paired) = by_path.get(file.path).copied().or_else(|| most_shared(&anywhere))
+        else {
+            return anywhere;
+        };
+        let old = base.manifest.file(paired as usize);
+        let same = if old.hash == file.hash {
+            Vec::from_iter(Some(0..file.size))
+        } else {
+            let old_recipe = &base.recipe.files[paired as usize];
+            let mut same = same_extents(old_recipe, recipe, &cover);
+            // Span hashes also tell sameness where the two were stored apart.
+            let spans = recipe.spans.iter().zip(&old_recipe.spans).enumerate();
+            same.extend(spans.filter(|(_, (a, b))| a == b).map(|(n, _)| span_range(file.size, n)));
+            merged(same)
+        };
+        overlay(&anywhere, paired, &same)
+    };
+    target.recipe.files.iter().enumerate().map(plan_file).collect()
+}
+
+fn most_shared(plan: &FilePlan) -> Option<u32> {
+    let mut shared = BTreeMap::<u32, u64>::new();
+    for run in &plan.runs {
+        if let Some(place) = run.source {
+            *shared.entry(place.file).or_default() += run.len;
+        }
+    }
+    shared.into_iter().rev().max_by_key(|&(_, bytes)| bytes).map(|(file, _)| file)
+}
+
+/// Where two files take the same bytes of the same stream at the same offset.
+fn same_extents(old: &FileRecipe, new: &FileRecipe, cover: &Cover) -> Vec<Range<u64>> {
+    let end = |(at, extent): (u64, Extent)| at + u64::from(extent.len);
+    let shift = |(at, extent): (u64, Extent)| at.wrapping_sub(extent.offset.into());
+    let (mut olds, mut news) = (old.placed().peekable(), new.placed().peekable());
+    let mut same = Vec::new();
+    while let (Some(&old), Some(&new)) = (olds.peek(), news.peek()) {
+        let agree = match (old.1.stream(), new.1.stream()) {
+            (None, None) => true,
+            (Some(a), Some(b)) => cover.base_stream(b) == Some(a) && shift(old) == shift(new),
+            _ => false,
+        };
+        if agree {
+            same.push(old.0.max(new.0)..end(old).min(end(new)));
+        }
+        if end(old) <= end(new) {
+            olds.next()
+        } else {
+            news.next()
+        };
+    }
+    same
+}
+
+/// `anywhere`, with the sorted ranges `same` taken from the paired file instead.
+fn overlay(anywhere: &FilePlan, paired: u32, same: &[Range<u64>]) -> FilePlan {
+    let mut plan = FilePlan { base: Some(paired), runs: Vec::new() };
+    let mut same = same.iter().peekable();
+    for run in &anywhere.runs {
+        let Range { start: mut at, end } = run.range();
+        while at < end {
+            while same.next_if(|range| range.end <= at).is_some() {}
+            let (until, source) = match same.peek() {
+                Some(range) if range.start <= at => {
+                    (range.end, Some(Place { file: paired, offset: at }))
+                }
+                next => (
+                    next.map_or(end, |range| range.start),
+                    run.source.map(|place| place.ahead(at - run.offset)),
+                ),
+            };
+            plan.push(until.min(end) - at, source);
+            at = until.min(end);
+        }
+    }
+    plan
+}
+
+fn merged(mut ranges: Vec<Range<u64>>) -> Vec<Range<u64>> {
+    crate::format::intervals::merge(&mut ranges);
+    ranges
+}

@@ -1,0 +1,44 @@
+//! Reading an older tree. It may have been edited or removed, so nothing here can fail a run.
+
+use std::fs::{File, OpenOptions};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::sync::Arc;
+
+use crate::destination::Published;
+use crate::diff::{Place, RangePlan};
+
+/// An older tree, and what it has of the artifact.
+#[derive(Clone)]
+pub struct Base {
+    pub tree: Published,
+    pub plan: Arc<RangePlan>,
+}
+
+/// Keeps the last file open, since pieces come in runs from one file.
+pub struct BaseReader<'a> {
+    trees: &'a [Base],
+    last: Option<((usize, u32), Option<File>)>,
+}
+
+impl<'a> BaseReader<'a> {
+    pub fn new(trees: &'a [Base]) -> Self {
+        Self { trees, last: None }
+    }
+
+    /// Whether `buffer` could be filled.
+    pub fn read(&mut self, tree: usize, from: Place, buffer: &mut [u8]) -> bool {
+        let wanted = (tree, from.file);
+        self.last.take_if(|(open, _)| *open != wanted);
+        let (_, file) =
+            self.last.get_or_insert_with(|| (wanted, open(&self.trees[tree].tree, from.file)));
+        file.as_ref().is_some_and(|file| file.read_exact_at(buffer, from.offset).is_ok())
+    }
+}
+
+fn open(tree: &Published, number: u32) -> Option<File> {
+    let path = tree.dir.join(tree.record.manifest.file(number as usize).path);
+    // Not blocking, in case a pipe has taken the file's place.
+    let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
+    let file = OpenOptions::new().read(true).custom_flags(flags).open(path).ok()?;
+    file.metadata().ok()?.is_file().then_some(file)
+}

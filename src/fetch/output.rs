@@ -1,0 +1,170 @@
+//! The output of a fetch: bytes arrive in any order, and each span is hashed once it is full.
+
+use std::cell::RefCell;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{AcqRel, Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32};
+
+use crate::diff::Place;
+use crate::error::Result;
+use crate::format::record::Record;
+use crate::format::span::{SPAN_BYTES, SpanHash, SpanHasher, hash_span, span_range};
+
+/// Small enough to stay in the processor's cache between the read and the hash.
+const READ_BACK_BYTES: usize = 256 << 10;
+
+/// Where the bytes go. Files start as zeros. Calls come from many threads at once.
+pub trait Sink: Send + Sync {
+    /// `bytes` lies within one span. It is empty for a file that only has to exist.
+    fn write(&self, to: Place, bytes: &[u8]) -> Result<()>;
+
+    fn read(&self, from: Place, buffer: &mut [u8]) -> Result<()>;
+
+    /// Nothing more will be written to, or read from, this part of the file.
+    fn verified(&self, _file: u32, _range: Range<u64>) -> Result<()> {
+        Ok(())
+    }
+}
+
+struct Span {
+    file: u32,
+    number: u32,
+    unfilled: AtomicU32,
+    /// Written to at some time, and so no longer known to be zeros.
+    is_touched: AtomicBool,
+    is_verified: AtomicBool,
+}
+
+pub struct Output {
+    /// Any record of the artifact will do, since all have the same span hashes.
+    record: Arc<Record>,
+    sink: Arc<dyn Sink>,
+    spans: Vec<Span>,
+}
+
+thread_local! {
+    static READ_BACK: RefCell<Vec<u8>> = RefCell::new(vec![0; READ_BACK_BYTES]);
+}
+
+impl Output {
+    /// An output for some spans of the artifact, given in order as a file's number and a span's.
+    pub fn new(
+        record: &Arc<Record>,
+        sink: Arc<dyn Sink>,
+        spans: impl IntoIterator<Item = (u32, u32)>,
+    ) -> Arc<Self> {
+        let span = |(file, number)| Span {
+            file,
+            number,
+            unfilled: 0.into(),
+            is_touched: false.into(),
+            is_verified: false.into(),
+        };
+        Arc::new(Self {
+            record: record.clone(),
+            sink,
+            spans: spans.into_iter().map(span).collect(),
+        })
+    }
+
+    /// Every span of the artifact.
+    pub fn all_spans(record: &Record) -> impl Iterator<Item = (u32, u32)> {
+        let files = record.recipe.files.iter().zip(0..);
+        files
+            .flat_map(|(recipe, file)| (0..recipe.spans.len() as u32).map(move |span| (file, span)))
+    }
+
+    fn unverified(&self) -> impl Iterator<Item = &Span> {
+        self.spans.iter().filter(|span| !span.is_verified.load(Relaxed))
+    }
+
+    pub fn is_verified(&self) -> bool {
+        self.unverified().next().is_none()
+    }
+
+    /// The numbers of the files with a span that is not verified, some perhaps repeated.
+    pub fn unverified_files(&self) -> impl Iterator<Item = u32> {
+        self.unverified().map(|span| span.file)
+    }
+
+    /// Forgets what unverified spans were given, and returns them as ranges of files.
+    pub(super) fn restart(&self) -> Vec<(u32, Range<u64>)> {
+        let mut lacking: Vec<(u32, Range<u64>)> = Vec::new();
+        for span in self.unverified() {
+            let range = self.range(span);
+            span.unfilled.store((range.end - range.start) as u32, Relaxed);
+            match lacking.last_mut() {
+                Some((file, last)) if *file == span.file && last.end == range.start => {
+                    last.end = range.end
+                }
+                _ => lacking.push((span.file, range)),
+            }
+        }
+        lacking
+    }
+
+    fn file_size(&self, span: &Span) -> u64 {
+        self.record.manifest.file(span.file as usize).size
+    }
+
+    fn range(&self, span: &Span) -> Range<u64> {
+        span_range(self.file_size(span), span.number as usize)
+    }
+
+    fn span_at(&self, place: Place) -> &Span {
+        let wanted = (place.file, (place.offset / SPAN_BYTES) as u32);
+        let at = self.spans.binary_search_by_key(&wanted, |span| (span.file, span.number));
+        &self.spans[at.expect("only spans of the output are planned for")]
+    }
+
+    pub(super) fn write(&self, mut to: Place, mut bytes: &[u8]) -> Result<()> {
+        while !bytes.is_empty() {
+            let span = self.span_at(to);
+            let range = self.range(span);
+            let (part, rest) = bytes.split_at(bytes.len().min((range.end - to.offset) as usize));
+            span.is_touched.store(true, Relaxed);
+            self.sink.write(to, part)?;
+            if part.len() as u64 == range.end - range.start {
+                self.check(span, hash_span(self.file_size(span), span.number as usize, part))?;
+            } else {
+                self.filled(span, part.len() as u32)?;
+            }
+            (to, bytes) = (to.ahead(part.len() as u64), rest);
+        }
+        Ok(())
+    }
+
+    /// `len` bytes, all within one span, are zeros.
+    pub(super) fn zero(&self, to: Place, len: u32) -> Result<()> {
+        let span = self.span_at(to);
+        let stale = if span.is_touched.load(Relaxed) { len as usize } else { 0 };
+        self.sink.write(to, &vec![0; stale])?;
+        self.filled(span, len)
+    }
+
+    fn filled(&self, span: &Span, len: u32) -> Result<()> {
+        if span.unfilled.fetch_sub(len, AcqRel) != len {
+            return Ok(());
+        }
+        let mut hasher = SpanHasher::new(self.file_size(span), span.number as usize);
+        let range = self.range(span);
+        READ_BACK.with_borrow_mut(|buffer| {
+            range.clone().step_by(READ_BACK_BYTES).try_for_each(|offset| {
+                let part = &mut buffer[..READ_BACK_BYTES.min((range.end - offset) as usize)];
+                self.sink
+                    .read(Place { file: span.file, offset }, part)
+                    .map(|()| hasher.update(part))
+            })
+        })?;
+        self.check(span, hasher.finish())
+    }
+
+    fn check(&self, span: &Span, found: SpanHash) -> Result<()> {
+        if found != self.record.recipe.files[span.file as usize].spans[span.number as usize] {
+            return Ok(());
+        }
+        span.is_verified.store(true, Relaxed);
+        self.sink.verified(span.file, self.range(span))
+    }
+}

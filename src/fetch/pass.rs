@@ -1,0 +1,360 @@
+//! One pass over the sources: older trees, then for each stream the cache, peers and the store.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::future::Future;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures::future::{FutureExt, try_join_all};
+use futures::stream::{self, Stream, StreamExt, TryStreamExt};
+use parking_lot::{Mutex, RwLock};
+
+use super::base::{Base, BaseReader};
+use super::wants::{LocalPiece, Piece, Share, Wants, share_out, share_out_in_pack};
+use super::{Job, Output, Sources};
+use crate::context::Task;
+use crate::digest::StreamId;
+use crate::error::{Error, Result};
+use crate::format::codec::{MAX_FRAME_BYTES, decode_frame};
+use crate::format::pack::{Frame, PackId, PackedFrame};
+use crate::format::record::Record;
+use crate::store::{coalesce, damaged_frame};
+
+/// Enough work for one CPU job to repay queueing it, and little enough to cancel promptly.
+const CACHED_FRAMES_PER_JOB: usize = 8;
+const LOCAL_PIECES_PER_JOB: usize = 64;
+const LOCAL_BYTES_PER_JOB: u32 = 4 << 20;
+/// For each connection: one being decoded while the next arrives.
+const FRAMES_IN_FLIGHT: usize = 2;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Trust {
+    /// Frames are checked only if they are to be kept. The span hashes catch the rest.
+    All,
+    /// No older trees, and every frame against its checksum.
+    CheckedFrames,
+    /// Not even cached frames that match the checksums they were filed under.
+    StoreOnly,
+}
+
+pub struct Pass {
+    sources: Arc<Sources>,
+    record: Arc<Record>,
+    output: Option<Arc<Output>>,
+    bases: Vec<Base>,
+    trust: Trust,
+    exhaustive: bool,
+    damage: Mutex<Option<Error>>,
+    /// CPU jobs hold this for reading. Once it is false, none touches the output again.
+    is_running: RwLock<bool>,
+}
+
+/// Why a stream could not be fetched.
+enum Failure {
+    /// In the store, under this record.
+    Damage(Error),
+    Fatal(Error),
+}
+
+impl Failure {
+    fn of_store(error: Error) -> Self {
+        match error.kind {
+            crate::error::Kind::Corrupt | crate::error::Kind::TooNew => Self::Damage(error),
+            _ => Self::Fatal(error),
+        }
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Fatal(error)
+    }
+}
+
+/// Ends the pass however its future ends, waiting for the jobs that are writing.
+struct Running<'a>(&'a Pass);
+
+impl Drop for Running<'_> {
+    fn drop(&mut self) {
+        *self.0.is_running.write() = false;
+    }
+}
+
+thread_local! {
+    static DECODED: RefCell<Vec<u8>> = RefCell::new(vec![0; MAX_FRAME_BYTES]);
+    static CACHED: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
+}
+
+impl Pass {
+    pub fn new(
+        sources: &Arc<Sources>,
+        record: &Arc<Record>,
+        job: &Job,
+        trust: Trust,
+        bases: Vec<Base>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            sources: sources.clone(),
+            record: record.clone(),
+            output: job.output.clone(),
+            bases,
+            trust,
+            exhaustive: job.exhaustive,
+            damage: Mutex::default(),
+            is_running: true.into(),
+        })
+    }
+
+    /// The inner error is damage in the store.
+    pub async fn run(self: &Arc<Self>, wants: Wants) -> Result<Result<()>> {
+        let _running = Running(self);
+        let ctx = self.sources.ctx();
+        if !self.exhaustive {
+            ctx.progress.begin("fetching", wants.bytes);
+        }
+        let wanted = wants.streams.into_iter().enumerate().filter(|(_, pieces)| !pieces.is_empty());
+        let streams = stream::iter(wanted)
+            .map(|(place, pieces)| Task::spawn(self.clone().fetch_stream(place, pieces).boxed()))
+            .buffer_unordered(ctx.limits.connections)
+            .map(|outcome| self.tolerate(outcome))
+            .try_collect::<()>();
+        match futures::try_join!(streams, self.fill_locally(wants.local)) {
+            Ok(_) => Ok(self.damage.lock().take().map_or(Ok(()), Err)),
+            Err(Failure::Damage(damage)) => Ok(Err(damage)),
+            Err(Failure::Fatal(error)) => Err(error),
+        }
+    }
+
+    /// An exhaustive pass only notes damage.
+    fn tolerate(&self, outcome: Result<(), Failure>) -> Result<(), Failure> {
+        match outcome {
+            Err(Failure::Damage(damage)) if self.exhaustive => {
+                self.damage.lock().get_or_insert(damage);
+                Ok(())
+            }
+            other => other,
+        }
+    }
+
+    fn on_cpu<T, F>(
+        self: &Arc<Self>,
+        work: F,
+    ) -> impl Future<Output = Result<T, Failure>> + use<T, F>
+    where
+        T: Default + Send + 'static,
+        F: FnOnce(&Self) -> Result<T, Failure> + Send + 'static,
+    {
+        let pass = self.clone();
+        self.sources.ctx().cpu.run(move || {
+            let is_running = pass.is_running.read();
+            if *is_running { work(&pass) } else { Ok(T::default()) }
+        })
+    }
+
+    async fn fill_locally(self: &Arc<Self>, pieces: Vec<LocalPiece>) -> Result<(), Failure> {
+        let mut pieces = pieces.into_iter().peekable();
+        let jobs = std::iter::from_fn(move || {
+            let mut bytes = 0;
+            let mut fits = |piece: &LocalPiece| {
+                bytes += piece.len;
+                bytes <= LOCAL_BYTES_PER_JOB
+            };
+            let job = std::iter::from_fn(|| pieces.next_if(&mut fits)).take(LOCAL_PIECES_PER_JOB);
+            Some(job.collect::<Vec<_>>()).filter(|job| !job.is_empty())
+        });
+        stream::iter(jobs)
+            .map(|job| self.on_cpu(move |pass| Ok(pass.write_local(&job)?)))
+            .buffer_unordered(2 * self.sources.ctx().limits.threads)
+            .try_collect()
+            .boxed()
+            .await
+    }
+
+    fn write_local(&self, pieces: &[LocalPiece]) -> Result<()> {
+        let Some(output) = &self.output else { return Ok(()) };
+        let ctx = self.sources.ctx();
+        let mut bases = BaseReader::new(&self.bases);
+        for &LocalPiece { len, to, from } in pieces {
+            ctx.progress.advance(len.into());
+            let Some((tree, from)) = from else {
+                output.zero(to, len)?;
+                continue;
+            };
+            DECODED.with_borrow_mut(|buffer| {
+                for done in (0..u64::from(len)).step_by(MAX_FRAME_BYTES) {
+                    let part = &mut buffer[..MAX_FRAME_BYTES.min((u64::from(len) - done) as usize)];
+                    // What cannot be read leaves its span unfilled, for the next pass.
+                    if bases.read(tree, from.ahead(done), part) {
+                        output.write(to.ahead(done), part)?;
+                        ctx.traffic.base.add(part.len() as u64);
+                    }
+                }
+                Ok::<_, Error>(())
+            })?;
+        }
+        Ok(())
+    }
+
+    async fn fetch_stream(
+        self: Arc<Self>,
+        place: usize,
+        pieces: Vec<Piece>,
+    ) -> Result<(), Failure> {
+        let stream = &self.record.recipe.streams[place];
+        let mut rest = self.take_cached(stream.id, pieces).await?;
+        let mut _claim = None;
+        if let Some(cache) = self.sources.cache().filter(|_| !rest.is_empty()) {
+            // Whoever held the claim has probably fetched what we lack.
+            _claim = Some(cache.claim(stream.id).await);
+            rest = self.take_cached(stream.id, rest).await?;
+        }
+        for pack in &stream.packs {
+            if rest.is_empty() {
+                break;
+            }
+            let store = self.sources.store().await?;
+            let head = {
+                let _connection = self.sources.connections.acquire().await;
+                store.head(pack).await.map_err(Failure::of_store)?
+            };
+            let shares;
+            (shares, rest) = share_out_in_pack(&rest, head);
+            let shares = self.take_from_peers(pack.id, shares).await?;
+            let read_run = |run: Vec<Share<PackedFrame>>| async {
+                let _connection = self.sources.connections.acquire().await;
+                let frames =
+                    store.read_frames(pack.id, run.iter().map(|share| share.source).collect());
+                let arrivals = frames.zip(stream::iter(run)).map(|(frame, share)| {
+                    frame.map(|(_, stored)| (share, stored)).map_err(Failure::of_store)
+                });
+                self.accept_all(pack.id, arrivals.boxed(), false).await
+            };
+            try_join_all(coalesce(shares, |share| &share.source).into_iter().map(read_run)).await?;
+        }
+        if !rest.is_empty() {
+            return Err(Failure::Damage(super::uncovered(stream.id)));
+        }
+        Ok(())
+    }
+
+    /// Returns the pieces that the cache could not give.
+    async fn take_cached(
+        self: &Arc<Self>,
+        stream: StreamId,
+        pieces: Vec<Piece>,
+    ) -> Result<Vec<Piece>, Failure> {
+        let Some(frames) = self.sources.on_cache(move |cache| cache.frames(stream)).await else {
+            return Ok(pieces);
+        };
+        let (shares, mut rest) = share_out(&pieces, frames, |frame| *frame);
+        drop(pieces);
+        let mut shares = shares.into_iter().peekable();
+        let mut jobs = Vec::new();
+        while shares.peek().is_some() {
+            let job: Vec<_> = shares.by_ref().take(CACHED_FRAMES_PER_JOB).collect();
+            jobs.push(self.on_cpu(move |pass| Ok(pass.write_cached(stream, job)?)));
+        }
+        rest.extend(try_join_all(jobs).await?.into_iter().flatten());
+        Ok(rest)
+    }
+
+    fn write_cached(&self, stream: StreamId, shares: Vec<Share<Frame>>) -> Result<Vec<Piece>> {
+        let cache = self.sources.cache().expect("the frames were listed from it");
+        let mut rest = Vec::new();
+        CACHED.with_borrow_mut(|stored| {
+            for Share { source: frame, pieces } in shares {
+                let is_usable = match self.trust {
+                    Trust::All => cache.read(stream, &frame, stored),
+                    Trust::CheckedFrames => {
+                        cache.read(stream, &frame, stored) && frame.matches(stored)
+                    }
+                    Trust::StoreOnly => false,
+                };
+                if is_usable && self.write_frame(&frame, stored, &pieces)? {
+                    self.sources.ctx().traffic.cache.add(frame.stored_len.into());
+                } else {
+                    cache.discard(stream, &frame);
+                    rest.extend(pieces);
+                }
+            }
+            Ok(rest)
+        })
+    }
+
+    /// Returns the frames that no peer gave.
+    async fn take_from_peers(
+        self: &Arc<Self>,
+        pack: PackId,
+        shares: Vec<Share<PackedFrame>>,
+    ) -> Result<Vec<Share<PackedFrame>>, Failure> {
+        let Some(peers) = self.sources.peers.as_ref().filter(|_| !shares.is_empty()) else {
+            return Ok(shares);
+        };
+        let given = peers.fetch(pack, shares.iter().map(|share| share.source).collect());
+        let mut rest: BTreeMap<_, _> =
+            shares.into_iter().map(|share| (share.source.position, share)).collect();
+        let arrivals = given.filter_map(|(packed, stored)| {
+            std::future::ready(rest.remove(&packed.position).map(|share| Ok((share, stored))))
+        });
+        self.accept_all(pack, arrivals.boxed(), true).await?;
+        Ok(rest.into_values().collect())
+    }
+
+    async fn accept_all(
+        self: &Arc<Self>,
+        pack: PackId,
+        arrivals: impl Stream<Item = Result<(Share<PackedFrame>, Bytes), Failure>> + Send,
+        are_checked: bool,
+    ) -> Result<(), Failure> {
+        let accept = move |(share, stored): (Share<PackedFrame>, Bytes)| {
+            self.on_cpu(move |pass| pass.tolerate(pass.accept(pack, &share, &stored, are_checked)))
+        };
+        let outcome = arrivals.try_for_each_concurrent(FRAMES_IN_FLIGHT, accept).boxed().await;
+        self.tolerate(outcome)
+    }
+
+    /// Takes in a frame from the store or a peer.
+    fn accept(
+        &self,
+        pack: PackId,
+        share: &Share<PackedFrame>,
+        stored: &[u8],
+        is_checked: bool,
+    ) -> Result<(), Failure> {
+        let (frame, cache) = (&share.source.frame, self.sources.cache());
+        let needs_check = !is_checked && (self.trust != Trust::All || cache.is_some());
+        if !needs_check || frame.matches(stored) {
+            if let Some(cache) = cache {
+                cache.keep(pack.stream, frame, stored);
+            }
+            if self.write_frame(frame, stored, &share.pieces)? {
+                return Ok(());
+            }
+        }
+        // The first time it may have been the network, so the next pass asks again.
+        if self.trust == Trust::All { Ok(()) } else { Err(Failure::Damage(damaged_frame(pack))) }
+    }
+
+    /// Returns whether the frame decoded.
+    fn write_frame(&self, frame: &Frame, stored: &[u8], pieces: &[Piece]) -> Result<bool> {
+        if let Some(output) = &self.output {
+            let decoded = DECODED.with_borrow_mut(|buffer| {
+                let content = &mut buffer[..frame.len as usize];
+                if decode_frame(stored, content).is_err() {
+                    return Ok(false);
+                }
+                for piece in pieces {
+                    let start = (piece.offset - frame.offset) as usize;
+                    output.write(piece.to, &content[start..][..piece.len as usize])?;
+                }
+                Ok::<_, Error>(true)
+            });
+            if !decoded? {
+                return Ok(false);
+            }
+        }
+        self.sources.ctx().progress.advance(pieces.iter().map(|piece| u64::from(piece.len)).sum());
+        Ok(true)
+    }
+}

@@ -1,0 +1,161 @@
+//! The read plan: which bytes of which stream go where, and what needs no stream at all.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::Output;
+use crate::context::Ctx;
+use crate::diff::{Place, RangePlan, Run};
+use crate::format::intervals::{keep_outermost, split_among};
+use crate::format::pack::{Frame, Head, PackedFrame};
+use crate::format::record::Record;
+use crate::format::span::SPAN_BYTES;
+
+/// Bytes of a stream, and their place in the output.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Piece {
+    pub offset: u32,
+    pub len: u32,
+    pub to: Place,
+}
+
+/// At most one span of the output that is filled without a stream.
+#[derive(Clone, Copy, Debug)]
+pub struct LocalPiece {
+    pub len: u32,
+    pub to: Place,
+    /// The number of an older tree and a place in it, or `None` for zeros.
+    pub from: Option<(usize, Place)>,
+}
+
+pub struct Wants {
+    /// For each stream of the recipe.
+    pub streams: Vec<Vec<Piece>>,
+    pub local: Vec<LocalPiece>,
+    pub bytes: u64,
+}
+
+impl Wants {
+    /// What `output` still lacks, or without one, the whole artifact.
+    pub async fn plan(
+        ctx: &Ctx,
+        record: &Arc<Record>,
+        output: Option<&Arc<Output>>,
+        bases: Vec<Arc<RangePlan>>,
+    ) -> Self {
+        let (record, output) = (record.clone(), output.cloned());
+        ctx.cpu
+            .run(move || {
+                let whole = || {
+                    record.manifest.files().zip(0..).map(|(file, n)| (n, 0..file.size)).collect()
+                };
+                let lacking = output.map_or_else(whole, |output| output.restart());
+                Self::of(&record, &lacking, &bases)
+            })
+            .await
+    }
+
+    /// `lacking` is sorted, and each of `bases` has a plan for every file.
+    fn of(record: &Record, lacking: &[(u32, Range<u64>)], bases: &[Arc<RangePlan>]) -> Self {
+        let streams = vec![Vec::new(); record.recipe.streams.len()];
+        let mut wants = Self { streams, local: Vec::new(), bytes: 0 };
+        for ranges in lacking.chunk_by(|a, b| a.0 == b.0) {
+            let file = ranges[0].0;
+            let recipe = &record.recipe.files[file as usize];
+            if recipe.extents.is_empty() {
+                wants.local.push(LocalPiece { len: 0, to: Place { file, offset: 0 }, from: None });
+            }
+            for (at, extent) in recipe.placed() {
+                let parts =
+                    split_among(at..at + u64::from(extent.len), ranges, |(_, range)| range.clone());
+                for (part, _) in parts.filter(|(_, lacked)| lacked.is_some()) {
+                    wants.bytes += part.end - part.start;
+                    let Some(stream) = extent.stream() else {
+                        wants.add_local(file, part, None);
+                        continue;
+                    };
+                    for rest in wants.take_from_bases(file, part, bases) {
+                        wants.streams[stream].push(Piece {
+                            offset: extent.offset + (rest.start - at) as u32,
+                            len: (rest.end - rest.start) as u32,
+                            to: Place { file, offset: rest.start },
+                        });
+                    }
+                }
+            }
+        }
+        wants
+    }
+
+    /// Returns the parts of `range` that no base has.
+    fn take_from_bases(
+        &mut self,
+        file: u32,
+        range: Range<u64>,
+        bases: &[Arc<RangePlan>],
+    ) -> Vec<Range<u64>> {
+        let mut rest = vec![range];
+        for (base, plans) in bases.iter().enumerate() {
+            let runs = &plans[file as usize].runs;
+            for range in std::mem::take(&mut rest) {
+                for (part, run) in split_among(range, runs, Run::range) {
+                    let source =
+                        |at: usize| Some(runs[at].source?.ahead(part.start - runs[at].offset));
+                    match run.and_then(source) {
+                        Some(place) => self.add_local(file, part, Some((base, place))),
+                        None => rest.push(part),
+                    }
+                }
+            }
+        }
+        rest
+    }
+
+    fn add_local(&mut self, file: u32, range: Range<u64>, from: Option<(usize, Place)>) {
+        let mut offset = range.start;
+        while offset < range.end {
+            let end = range.end.min((offset + 1).next_multiple_of(SPAN_BYTES));
+            let from = from.map(|(base, place)| (base, place.ahead(offset - range.start)));
+            self.local.push(LocalPiece {
+                len: (end - offset) as u32,
+                to: Place { file, offset },
+                from,
+            });
+            offset = end;
+        }
+    }
+}
+
+/// A frame, and the pieces that lie in it.
+#[derive(Clone, Debug)]
+pub struct Share<F> {
+    pub source: F,
+    pub pieces: Vec<Piece>,
+}
+
+/// Cuts `pieces` up among frames, so that each frame is read once however scattered its bytes are.
+/// Returns the frames that are needed, in stream order, and the pieces that none has.
+pub fn share_out<F>(
+    pieces: &[Piece],
+    mut sources: Vec<F>,
+    frame: impl Fn(&F) -> Frame,
+) -> (Vec<Share<F>>, Vec<Piece>) {
+    let range = |source: &F| frame(source).range();
+    keep_outermost(&mut sources, range);
+    let mut shares = vec![Vec::new(); sources.len()];
+    let mut rest = Vec::new();
+    for piece in pieces {
+        for (part, holder) in split_among(piece.offset..piece.offset + piece.len, &sources, range) {
+            let to = piece.to.ahead((part.start - piece.offset).into());
+            let part = Piece { offset: part.start, len: part.end - part.start, to };
+            holder.map_or(&mut rest, |at| &mut shares[at]).push(part);
+        }
+    }
+    let shares = sources.into_iter().zip(shares).filter(|(_, pieces)| !pieces.is_empty());
+    (shares.map(|(source, pieces)| Share { source, pieces }).collect(), rest)
+}
+
+/// Shares `pieces` out among the frames of one pack.
+pub fn share_out_in_pack(pieces: &[Piece], head: Head) -> (Vec<Share<PackedFrame>>, Vec<Piece>) {
+    share_out(pieces, head.frames, |packed| packed.frame)
+}

@@ -1,0 +1,82 @@
+//! Sending written pages to the disk early.
+//!
+//! Pages that are dirty or under write-back cannot be reclaimed, and they count towards a
+//! container's memory limit. Left alone, a large file would get the process killed.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use crate::context::Limits;
+
+const WHOLE_FILE: Range<u64> = 0..0;
+
+/// Starts writing `range` out, without waiting for it.
+pub fn start(file: &File, range: Range<u64>) -> io::Result<()> {
+    sync_range(file, range, libc::SYNC_FILE_RANGE_WRITE)
+}
+
+fn sync_range(file: &File, range: Range<u64>, flags: u32) -> io::Result<()> {
+    let (offset, len) = (range.start as i64, (range.end - range.start) as i64);
+    // SAFETY: the call takes no pointers, and `file` keeps the descriptor open.
+    if unsafe { libc::sync_file_range(file.as_raw_fd(), offset, len, flags) } == 0 {
+        return Ok(());
+    }
+    // A failed write is reported only once, so it must not be lost here. Anything else means that
+    // the call is not supported.
+    let error = io::Error::last_os_error();
+    match error.raw_os_error() {
+        Some(libc::EIO | libc::ENOSPC | libc::EDQUOT) => Err(error),
+        _ => Ok(()),
+    }
+}
+
+/// Holds writers to the disk's pace: one window is being written out while the next is filled.
+pub struct Throttle {
+    window: u64,
+    filling: Mutex<(u64, BTreeSet<u32>)>,
+    leaving: Mutex<BTreeSet<u32>>,
+}
+
+impl Throttle {
+    /// `None` if `bytes` fit into memory with room to spare.
+    pub fn for_writing(bytes: u64, limits: &Limits) -> Option<Self> {
+        let limit = limits.memory.filter(|&limit| bytes > limit / 4)?;
+        Some(Self {
+            window: (limit / 12).max(1 << 20),
+            filling: Mutex::default(),
+            leaving: Mutex::default(),
+        })
+    }
+
+    pub fn wrote(
+        &self,
+        file: u32,
+        bytes: usize,
+        open: impl Fn(u32) -> io::Result<Arc<File>>,
+    ) -> io::Result<()> {
+        {
+            let (filled, files) = &mut *self.filling.lock();
+            // Even one byte dirties a page.
+            *filled += (bytes as u64).next_multiple_of(4096);
+            files.insert(file);
+            if *filled < self.window {
+                return Ok(());
+            }
+        }
+        let mut leaving = self.leaving.lock();
+        if self.filling.lock().0 < self.window {
+            return Ok(());
+        }
+        for &number in leaving.iter() {
+            sync_range(&*open(number)?, WHOLE_FILE, libc::SYNC_FILE_RANGE_WAIT_BEFORE)?;
+        }
+        *leaving = std::mem::take(&mut *self.filling.lock()).1;
+        leaving.iter().try_for_each(|&number| start(&*open(number)?, WHOLE_FILE))
+    }
+}

@@ -1,0 +1,129 @@
+//! `prepare`: choose an artifact and deliver it. `pull` and `prefetch` are its shorter forms.
+
+mod select;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde::Serialize;
+
+pub use select::{Rejected, Request, Selection, resolve, select};
+
+use crate::destination::{self, Claim, Preview, Published};
+use crate::diff;
+use crate::digest::Digest;
+use crate::error::Result;
+use crate::fetch::{self, Base, Files, Job, Output, Sources};
+use crate::format::record::Record;
+use crate::text::shown;
+
+#[derive(Clone, Debug)]
+pub struct Delivery {
+    pub destination: destination::Options,
+    pub base_dir: Option<PathBuf>,
+}
+
+/// What a real run would do.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Plan {
+    pub fetch_bytes: u64,
+    pub disk_bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Delivered {
+    pub logical_bytes: u64,
+    /// The destination already held the artifact.
+    pub was_current: bool,
+}
+
+pub async fn deliver(
+    sources: &Arc<Sources>,
+    digest: Digest,
+    dest: &Path,
+    delivery: &Delivery,
+) -> Result<Delivered> {
+    let (ctx, options) = (sources.ctx(), &delivery.destination);
+    let record = sources.record(digest).await?;
+    let logical_bytes = record.manifest.logical_bytes();
+    let Claim::Staging(staging) = destination::claim(ctx, dest, &record.manifest, options).await?
+    else {
+        return Ok(Delivered { logical_bytes, was_current: true });
+    };
+    let dest = destination::absolute(dest)?;
+    let parent = dest.parent().unwrap_or(&dest).to_owned();
+    sources.on_cache(move |cache| cache.reserve(&parent, logical_bytes)).await;
+
+    let files = Files::new(staging.root(), &dest, &record.manifest, &ctx.limits, options.sync);
+    let job = Job {
+        output: Some(Output::new(&record, Arc::new(files), Output::all_spans(&record))),
+        bases: bases(sources, &record, delivery, staging.old().cloned()).await,
+        exhaustive: false,
+    };
+    let record = fetch::fetch(sources, record, &job).await?;
+    drop(job);
+    staging.publish(&record).await?;
+    sources.on_cache(|cache| cache.trim()).await;
+    Ok(Delivered { logical_bytes, was_current: false })
+}
+
+/// Fails as [`deliver`] would for `dest`, and writes nothing.
+pub async fn plan(
+    sources: &Arc<Sources>,
+    digest: Digest,
+    dest: Option<&Path>,
+    delivery: &Delivery,
+) -> Result<Plan> {
+    let record = sources.record(digest).await?;
+    let preview = match dest {
+        Some(dest) => {
+            destination::preview(sources.ctx(), dest, &record.manifest, &delivery.destination)
+                .await?
+        }
+        None => Preview::Needed { old: None },
+    };
+    let Preview::Needed { old } = preview else { return Ok(Plan::default()) };
+    let bases = bases(sources, &record, delivery, old).await;
+    let plans: Vec<_> = bases.into_iter().map(|base| base.plan).collect();
+    let fetch_bytes = fetch::fetch_bytes(sources, &record, &plans).await?;
+    Ok(Plan { fetch_bytes, disk_bytes: record.manifest.logical_bytes() })
+}
+
+/// Fills the cache. Returns the size of the artifacts' files, and whether the cache holds them all.
+pub async fn prefetch(sources: &Arc<Sources>, digests: &[Digest]) -> Result<(u64, bool)> {
+    let mut records = Vec::new();
+    for &digest in digests {
+        records.push(fetch::fetch(sources, sources.record(digest).await?, &Job::default()).await?);
+    }
+    sources.on_cache(|cache| cache.trim()).await;
+    let mut is_complete = true;
+    for record in &records {
+        is_complete = is_complete && fetch::cache_holds(sources, record).await;
+    }
+    Ok((records.iter().map(|record| record.manifest.logical_bytes()).sum(), is_complete))
+}
+
+/// The tree being replaced and `--base-dir`, where they can be used.
+async fn bases(
+    sources: &Sources,
+    record: &Arc<Record>,
+    delivery: &Delivery,
+    old: Option<Published>,
+) -> Vec<Base> {
+    let (record, base_dir) = (record.clone(), delivery.base_dir.clone());
+    let find = move || {
+        let named = base_dir.and_then(|dir| {
+            destination::published(&dir).or_else(|| {
+                tracing::warn!(
+                    "not using --base-dir {}: onggi did not publish it there",
+                    shown(dir.display())
+                );
+                None
+            })
+        });
+        let base =
+            |tree: Published| Base { plan: Arc::new(diff::plan(&tree.record, &record)), tree };
+        old.into_iter().chain(named).map(base).collect()
+    };
+    sources.ctx().cpu.run(find).await
+}

@@ -1,0 +1,235 @@
+//! Reading, hashing and chunking a tree on all cores, with the result of doing it in order.
+//!
+//! Each span is chunked from its own start, where the true sequence of cuts rarely has one. The two
+//! sequences meet within a few chunks, so only those few are cut again once the true one is known.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+
+use fastcdc::v2020::{FastCDC, Normalization};
+use futures::FutureExt;
+use futures::future::BoxFuture;
+
+use crate::context::Ctx;
+use crate::digest::Checksum;
+use crate::error::Result;
+use crate::format::span::{SPAN_BYTES, SpanHash, hash_span, span_count, span_range};
+use crate::tree::SourceTree;
+
+// No reader depends on these, but a push shares bytes only with pushes that cut alike.
+const MIN_CHUNK: usize = 2048;
+const USUAL_CHUNK: usize = 4096;
+pub const MAX_CHUNK: usize = 16384;
+
+const BLOCK_BYTES: usize = SPAN_BYTES as usize + MAX_CHUNK;
+const MOST_FILES_IN_BLOCK: usize = 256;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Content {
+    Zeros,
+    Data(Checksum),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Cut {
+    /// From the start of the span.
+    start: u32,
+    len: u32,
+    content: Content,
+}
+
+/// One span of a file, and the chunks that start in it.
+pub struct Part {
+    pub file: usize,
+    pub span: usize,
+    pub hash: SpanHash,
+    span_len: usize,
+    /// Where the block has the span, followed by as much of the next as a chunk could reach.
+    bytes: Range<usize>,
+    cuts: Vec<Cut>,
+}
+
+/// One span of a large file, or several small files.
+pub struct Block {
+    pub parts: Vec<Part>,
+    buffer: Vec<u8>,
+}
+
+impl Block {
+    /// Each chunk of `part`, with its offset in the file.
+    pub fn chunks<'a>(&'a self, part: &'a Part) -> impl Iterator<Item = (u64, Content, &'a [u8])> {
+        let bytes = &self.buffer[part.bytes.clone()];
+        part.cuts.iter().map(move |cut| {
+            let offset = part.span as u64 * SPAN_BYTES + u64::from(cut.start);
+            (offset, cut.content, &bytes[cut.start as usize..][..cut.len as usize])
+        })
+    }
+}
+
+/// The blocks of a tree, in order.
+pub struct Blocks {
+    ctx: Ctx,
+    tree: Arc<SourceTree>,
+    /// The file and the span that are next to be read.
+    unread: (usize, usize),
+    reading: VecDeque<BoxFuture<'static, Result<Block>>>,
+    spare_buffers: Vec<Vec<u8>>,
+    /// What the last chunk of the span before took from the start of the next.
+    overhang: Vec<u8>,
+}
+
+impl Blocks {
+    pub fn start(ctx: &Ctx, tree: Arc<SourceTree>) -> Self {
+        let mut blocks = Self {
+            ctx: ctx.clone(),
+            tree,
+            unread: (0, 0),
+            reading: VecDeque::new(),
+            spare_buffers: Vec::new(),
+            overhang: Vec::new(),
+        };
+        blocks.read_ahead();
+        blocks
+    }
+
+    pub async fn next(&mut self) -> Result<Option<Block>> {
+        let Some(reading) = self.reading.pop_front() else { return Ok(None) };
+        let mut block = reading.await?;
+        self.read_ahead();
+        for part in &mut block.parts {
+            let bytes = &block.buffer[part.bytes.clone()];
+            // These bytes were read twice, once for the recipe and once for the file's hash.
+            if !bytes.starts_with(&self.overhang) {
+                return Err(self.tree.files[part.file].changed());
+            }
+            let end = align(&mut part.cuts, bytes, part.span_len, self.overhang.len());
+            self.overhang = bytes[part.span_len..end].to_vec();
+            self.ctx.progress.advance(part.span_len as u64);
+        }
+        Ok(Some(block))
+    }
+
+    pub fn recycle(&mut self, block: Block) {
+        self.spare_buffers.push(block.buffer);
+    }
+
+    fn read_ahead(&mut self) {
+        while self.reading.len() <= self.ctx.limits.threads && self.unread.0 < self.tree.files.len()
+        {
+            let parts = self.next_parts();
+            let (tree, buffer) = (self.tree.clone(), self.spare_buffers.pop().unwrap_or_default());
+            let read = self.ctx.cpu.run(move || read_block(&tree, Block { parts, buffer }));
+            self.reading.push_back(read.boxed());
+        }
+    }
+
+    fn next_parts(&mut self) -> Vec<Part> {
+        let mut parts = Vec::new();
+        let mut used = 0;
+        while let Some(source) = self.tree.files.get(self.unread.0) {
+            let (file, span) = self.unread;
+            let range = span_range(source.size, span);
+            let len = (source.size - range.start).min(BLOCK_BYTES as u64) as usize;
+            if used + len > BLOCK_BYTES || parts.len() == MOST_FILES_IN_BLOCK {
+                break;
+            }
+            let span_len = (range.end - range.start) as usize;
+            let bytes = used..used + len;
+            parts.push(Part { file, span, hash: [0; 32], span_len, bytes, cuts: Vec::new() });
+            used += len;
+            let is_last = span + 1 == span_count(source.size);
+            self.unread = if is_last { (file + 1, 0) } else { (file, span + 1) };
+        }
+        parts
+    }
+}
+
+fn read_block(tree: &SourceTree, mut block: Block) -> Result<Block> {
+    let needed = block.parts.last().map_or(0, |part| part.bytes.end);
+    if block.buffer.len() < needed {
+        block.buffer = vec![0; needed];
+    }
+    for part in &mut block.parts {
+        let source = &tree.files[part.file];
+        let bytes = &mut block.buffer[part.bytes.clone()];
+        source.read_at(part.span as u64 * SPAN_BYTES, bytes)?;
+        part.hash = hash_span(source.size, part.span, &bytes[..part.span_len]);
+        let mut start = 0;
+        while start < part.span_len {
+            let cut = cut_at(bytes, start);
+            start += cut.len as usize;
+            part.cuts.push(cut);
+        }
+    }
+    Ok(block)
+}
+
+fn cut_at(bytes: &[u8], start: usize) -> Cut {
+    let is_zeros = |bytes: &[u8]| bytes[0] == 0 && bytes[1..] == bytes[..bytes.len() - 1];
+    let window = &bytes[start..bytes.len().min(start + MAX_CHUNK)];
+    let len = if is_zeros(window) {
+        window.len()
+    } else {
+        FastCDC::with_level(window, MIN_CHUNK, USUAL_CHUNK, MAX_CHUNK, Normalization::Level1)
+            .cut(0, window.len())
+            .1
+    };
+    let chunk = &window[..len];
+    let content = if is_zeros(chunk) { Content::Zeros } else { Content::Data(Checksum::of(chunk)) };
+    Cut { start: start as u32, len: len as u32, content }
+}
+
+/// Makes `cuts` the sequence that begins at `start`, and returns where it ends.
+fn align(cuts: &mut Vec<Cut>, bytes: &[u8], span_len: usize, mut start: usize) -> usize {
+    let mut lead = Vec::new();
+    let rejoined = loop {
+        match cuts.binary_search_by_key(&(start as u32), |cut| cut.start) {
+            Ok(place) => break place,
+            Err(_) if start >= span_len => break cuts.len(),
+            Err(_) => {
+                let cut = cut_at(bytes, start);
+                start += cut.len as usize;
+                lead.push(cut);
+            }
+        }
+    };
+    cuts.splice(..rejoined, lead);
+    cuts.last().map_or(start, |last| (last.start + last.len) as usize)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::context::Context;
+    use crate::tree::{ScanOptions, scan};
+
+    #[tokio::test]
+    async fn chunking_by_spans_gives_the_cuts_of_one_pass() {
+        let span = SPAN_BYTES as usize;
+        let mut bytes = vec![0; 3 * span + 100];
+        blake3::Hasher::new().finalize_xof().fill(&mut bytes);
+        // Across a span's edge, the cuts of repeating bytes never meet.
+        bytes[2 * span - 50_000..2 * span + 90_000].fill(7);
+        bytes[100_000..200_000].fill(0);
+        let mut expected = Vec::new();
+        let mut start = 0;
+        while start < bytes.len() {
+            let cut = cut_at(&bytes, start);
+            expected.push((start as u64, cut.content, cut.len as usize));
+            start += cut.len as usize;
+        }
+
+        let dir = tempfile::tempdir().unwrap();
+        std::fs::write(dir.path().join("weights"), &bytes).unwrap();
+        let tree = scan(dir.path(), &ScanOptions::default()).unwrap();
+        let mut blocks = Blocks::start(&Context::seeded(0), Arc::new(tree));
+        let mut found = Vec::new();
+        while let Some(block) = blocks.next().await.unwrap() {
+            let chunks = block.parts.iter().flat_map(|part| block.chunks(part));
+            found.extend(chunks.map(|(offset, content, bytes)| (offset, content, bytes.len())));
+        }
+        assert_eq!(found, expected);
+        assert!(found.iter().any(|chunk| chunk.1 == Content::Zeros));
+    }
+}

@@ -1,0 +1,138 @@
+//! Gathering new chunks into frames and packs, which are compressed and sent while reading goes on.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures::future::{BoxFuture, FutureExt, join_all};
+use futures::stream::{FuturesUnordered, StreamExt};
+
+use super::chunker::MAX_CHUNK;
+use super::tables::MOST_CHUNKS_IN_TABLE;
+use crate::context::{Ctx, Task};
+use crate::digest::StreamId;
+use crate::error::Result;
+use crate::format::codec::{MAX_FRAME_BYTES, encode_frame};
+use crate::format::index::IndexEntry;
+use crate::format::pack::{Chunk, Frame, NewPack, PackRef};
+use crate::store::Batch;
+
+/// Large enough that a request's latency matters little, small enough to hold several in memory.
+const STREAM_BYTES: u32 = 12 << 20;
+/// The widest word of the plane codec.
+const ALIGNMENT: u32 = 8;
+
+pub type Landed = (PackRef, IndexEntry);
+
+pub struct Packer {
+    ctx: Ctx,
+    batch: Arc<Batch>,
+    open: Option<OpenPack>,
+    in_large_file: bool,
+    uploads: FuturesUnordered<Task<Result<Landed>>>,
+    most_uploads: usize,
+}
+
+struct OpenPack {
+    stream: StreamId,
+    chunks: Vec<Chunk>,
+    frames: Vec<BoxFuture<'static, (Frame, Bytes)>>,
+    /// The content of the frame being filled, which ends at `end`.
+    filling: Vec<u8>,
+    end: u32,
+}
+
+impl Packer {
+    pub fn new(ctx: &Ctx, batch: Arc<Batch>) -> Self {
+        let wanted = ctx.limits.threads.clamp(4, 8).min(ctx.limits.connections) as u64;
+        let affordable =
+            ctx.limits.budget(wanted * u64::from(STREAM_BYTES), 5) / u64::from(STREAM_BYTES);
+        Self {
+            ctx: ctx.clone(),
+            batch,
+            open: None,
+            in_large_file: false,
+            uploads: FuturesUnordered::new(),
+            most_uploads: affordable.max(1) as usize,
+        }
+    }
+
+    /// A large file gets frames of its own, so that its codec is chosen for it alone.
+    pub fn begin_file(&mut self, size: u64) {
+        let is_large = size >= MAX_FRAME_BYTES as u64;
+        if let Some(open) = self.open.as_mut().filter(|_| is_large || self.in_large_file) {
+            open.end_frame(&self.ctx);
+        }
+        self.in_large_file = is_large;
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.open.as_ref().is_some_and(|open| {
+            open.end + MAX_CHUNK as u32 > STREAM_BYTES || open.chunks.len() == MOST_CHUNKS_IN_TABLE
+        })
+    }
+
+    /// Adds a chunk to the open stream, and sets its offset there.
+    pub fn append(&mut self, chunk: &mut Chunk, bytes: &[u8], file_offset: u64) -> StreamId {
+        let open = self.open.get_or_insert_with(|| OpenPack {
+            stream: StreamId(self.ctx.nonce().0),
+            chunks: Vec::new(),
+            frames: Vec::new(),
+            filling: Vec::new(),
+            end: 0,
+        });
+        // Runs from different places in a file keep their phase, or the frame's planes would mix.
+        let padding = (file_offset as u32).wrapping_sub(open.end) % ALIGNMENT;
+        if open.filling.len() + padding as usize + bytes.len() > MAX_FRAME_BYTES {
+            open.end_frame(&self.ctx);
+        }
+        if open.filling.is_empty() {
+            open.filling.reserve_exact(MAX_FRAME_BYTES);
+        } else {
+            open.filling.extend(&[0; ALIGNMENT as usize][..padding as usize]);
+        }
+        open.filling.extend_from_slice(bytes);
+        chunk.offset = open.end + padding;
+        open.end = chunk.range().end;
+        open.chunks.push(*chunk);
+        open.stream
+    }
+
+    /// Closes the open pack, if any, and starts to upload it.
+    pub fn send(&mut self) {
+        let Some(mut open) = self.open.take() else { return };
+        open.end_frame(&self.ctx);
+        let (batch, origin) = (self.batch.clone(), self.batch.next_origin());
+        self.uploads.push(Task::spawn(async move {
+            let frames = join_all(open.frames).await;
+            batch.put(NewPack::new(open.stream, frames, open.chunks), origin).await
+        }));
+    }
+
+    /// A pack that has landed. Waits for one only while too many are under way.
+    pub async fn make_room(&mut self) -> Result<Option<Landed>> {
+        if self.uploads.len() > self.most_uploads {
+            return self.next_landed().await;
+        }
+        self.uploads.next().now_or_never().flatten().transpose()
+    }
+
+    pub async fn next_landed(&mut self) -> Result<Option<Landed>> {
+        self.uploads.next().await.transpose()
+    }
+}
+
+impl OpenPack {
+    fn end_frame(&mut self, ctx: &Ctx) {
+        let content = std::mem::take(&mut self.filling);
+        if content.is_empty() {
+            return;
+        }
+        let len = content.len() as u32;
+        let offset = self.end - len;
+        let encoded = ctx.cpu.run(move || {
+            let stored = encode_frame(&content);
+            (Frame::of(offset, len, &stored), Bytes::from(stored))
+        });
+        self.frames.push(encoded.boxed());
+    }
+}
