@@ -1,0 +1,53 @@
+//! S3 as it is deployed.
+
+mod access;
+mod credentials;
+mod faults;
+mod servers;
+
+use crate::support::{Outcome, Proxy, S3, Sandbox, assert_same_tree, random};
+
+const MODEL_BYTES: u64 = 2 << 20;
+
+/// A tree in `src`, and a store behind a proxy.
+struct Scene {
+    sandbox: Sandbox,
+    server: S3,
+    proxy: Proxy,
+}
+
+impl Scene {
+    fn new() -> Self {
+        let (sandbox, server) = (Sandbox::new(), S3::start());
+        let proxy = Proxy::to(server.address());
+        sandbox.use_store(&proxy.store());
+        sandbox.write("src/model.bin", random(1, MODEL_BYTES as usize));
+        sandbox.write("request.json", crate::support::profile().to_string());
+        Self { sandbox, server, proxy }
+    }
+
+    /// With the tree in the store as `model`.
+    fn pushed() -> Self {
+        let scene = Self::new();
+        scene.sandbox.run(PUSH).ok();
+        scene.proxy.reset();
+        scene
+    }
+
+    /// Checks the outcome of [`PREPARE`], and clears the way for another.
+    #[track_caller]
+    fn delivered(&self, outcome: Outcome) -> Outcome {
+        let outcome = outcome.ok();
+        assert_same_tree(&self.sandbox.path("src"), &self.sandbox.path("out"));
+        std::fs::remove_dir_all(self.sandbox.path("out")).unwrap();
+        outcome
+    }
+
+    #[track_caller]
+    fn prepares(&self) -> Outcome {
+        self.delivered(self.sandbox.run(PREPARE))
+    }
+}
+
+const PUSH: &str = "push --json --ref model --profile request.json src";
+const PREPARE: &str = "prepare --request request.json --dir out model";
