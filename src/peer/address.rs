@@ -71,7 +71,7 @@ pub(super) fn listen_addresses(listen: &str, token: Option<&str>) -> Result<Vec<
     let full = if listen.starts_with(':') { format!("0.0.0.0{listen}") } else { listen.into() };
     let addresses = full.to_socket_addrs().map(Vec::from_iter).map_err(|_| {
         Error::invalid(format!("'{}' is not an address to listen on", shown(listen)))
-            .hint("write it as 127.0.0.1:7070, 0.0.0.0:7070 or [::]:7070")
+            .hint("write it as 127.0.0.1:7420, 0.0.0.0:7420 or [::]:7420")
     })?;
     let is_local = addresses.iter().all(|address| address.ip().to_canonical().is_loopback());
     match super::trimmed(token) {
@@ -95,12 +95,12 @@ mod tests {
     #[test]
     fn peers_are_read_as_people_write_them() {
         for (text, meant) in [
-            ("http://node-1:7070", "node-1:7070"),
-            (" HTTP://Node-1:7070/ ", "node-1:7070"),
-            ("node-1:7070", "node-1:7070"),
+            ("http://node-1:7420", "node-1:7420"),
+            (" HTTP://Node-1:7420/ ", "node-1:7420"),
+            ("node-1:7420", "node-1:7420"),
             ("node-1:80", "node-1:80"),
             ("http://node-1", "node-1:80"),
-            ("[::1]:7070", "[::1]:7070"),
+            ("[::1]:7420", "[::1]:7420"),
         ] {
             assert_eq!(text.parse::<PeerUrl>().unwrap().to_string(), meant);
         }

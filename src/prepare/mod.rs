@@ -12,7 +12,7 @@ pub use select::{Rejected, Request, Selection, resolve, select};
 use crate::destination::{self, Claim, Preview, Published};
 use crate::diff;
 use crate::digest::Digest;
-use crate::error::Result;
+use crate::error::{Kind, Result};
 use crate::fetch::{self, Base, Files, Job, Output, Sources};
 use crate::format::record::Record;
 use crate::text::shown;
@@ -46,14 +46,21 @@ pub async fn deliver(
     let (ctx, options) = (sources.ctx(), &delivery.destination);
     let record = sources.record(digest).await?;
     let logical_bytes = record.manifest.logical_bytes();
-    let Claim::Staging(staging) = destination::claim(ctx, dest, &record.manifest, options).await?
-    else {
+    let claim = || destination::claim(ctx, dest, &record.manifest, options);
+    let claimed = match claim().await {
+        // It may be the cache that fills the disk.
+        Err(error) if error.kind == Kind::NoSpace && sources.cache().is_some() => {
+            leave_room(sources, &record, dest).await?;
+            claim().await?
+        }
+        other => other?,
+    };
+    let Claim::Staging(staging) = claimed else {
         return Ok(Delivered { logical_bytes, was_current: true });
     };
-    let dest = destination::absolute(dest)?;
-    let parent = dest.parent().unwrap_or(&dest).to_owned();
-    sources.on_cache(move |cache| cache.reserve(&parent, logical_bytes)).await;
+    leave_room(sources, &record, dest).await?;
 
+    let dest = destination::absolute(dest)?;
     let files = Files::new(staging.root(), &dest, &record.manifest, &ctx.limits, options.sync);
     let job = Job {
         output: Some(Output::new(&record, Arc::new(files), Output::all_spans(&record))),
@@ -65,6 +72,19 @@ pub async fn deliver(
     staging.publish(&record).await?;
     sources.on_cache(|cache| cache.trim()).await;
     Ok(Delivered { logical_bytes, was_current: false })
+}
+
+/// Has the cache give way to the destination, evicting what this artifact needs last.
+async fn leave_room(sources: &Sources, record: &Arc<Record>, dest: &Path) -> Result<()> {
+    let (record, dest) = (record.clone(), destination::absolute(dest)?);
+    let reserving = sources.on_cache(move |cache| {
+        record.recipe.streams.iter().for_each(|stream| cache.touch(stream.id));
+        if let Some(folder) = dest.ancestors().find(|folder| folder.is_dir()) {
+            cache.reserve(folder, record.manifest.logical_bytes());
+        }
+    });
+    reserving.await;
+    Ok(())
 }
 
 /// Fails as [`deliver`] would for `dest`, and writes nothing.

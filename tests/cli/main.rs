@@ -1,5 +1,5 @@
 //! Tests that drive the real binary, as one target so that it links once.
 
-mod s3;
 mod reuse;
+mod s3;
 mod support;

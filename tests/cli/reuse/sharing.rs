@@ -59,7 +59,7 @@ fn the_others_take_over_from_a_killed_or_frozen_process_and_still_fetch_one_copy
         let lacking = size - site.size_of("cache/v1/streams");
         finish(&site, spawn_pulls(&site, 3));
         // Two waiters that give up on a frozen holder in the same instant may both fetch a stream.
-        assert_within(site.payload(), lacking..=2 * lacking);
+        assert_within(site.payload(), lacking..=lacking * 3 / 2);
     }
 }
 
