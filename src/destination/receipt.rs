@@ -17,6 +17,7 @@ use crate::error::{IoContext, Result};
 pub use crate::format::receipt::{Clock, Identity};
 use crate::format::receipt::{HEADER_BYTES, decode_header, encode_header};
 use crate::format::record::{MAX_RECORD_BYTES, Record};
+use crate::tree::private_mode;
 
 /// A tree that onggi published. Its files may have changed since.
 #[derive(Clone, Debug)]
@@ -59,7 +60,7 @@ pub fn write(path: &Path, identity: Identity, record: &Record) -> Result<File> {
     let body = record.encode()?.bytes;
 
     // It holds names and hashes, so it is no more public than the tree.
-    let private = record.manifest.entries().iter().any(|entry| entry.node.private_mode().is_some());
+    let private = record.manifest.entries().iter().any(|entry| private_mode(&entry.node).is_some());
     let mode = Permissions::from_mode(if private { 0o600 } else { 0o644 });
     let mut file = File::create_new(path).at("write", path)?;
     file.write_all(&header).and_then(|()| file.write_all(&body)).at("write", path)?;

@@ -22,35 +22,27 @@ pub fn remove_tree(top: &Path) -> io::Result<()> {
     outcome
 }
 
-/// Removes all that it can, and reports the first failure.
 fn attempt(top: &Path) -> io::Result<()> {
     if !top.symlink_metadata()?.is_dir() {
         return fs::remove_file(top);
     }
-    let mut outcome = Ok(());
-    let mut folders = vec![top.to_owned()];
-    let mut next = 0;
-    while let Some(folder) = folders.get(next).cloned() {
-        next += 1;
-        let mut empty = || {
-            if is_mount_point(&folder) {
-                return Err(io::Error::other("something is mounted inside it"));
+    let us = rustix::process::geteuid().as_raw();
+    let mut ahead = vec![top.to_owned()];
+    while let Some(folder) = ahead.pop() {
+        if is_mount_point(&folder) {
+            return Err(io::Error::other("something is mounted inside it"));
+        }
+        let found = folder.symlink_metadata()?;
+        if found.is_dir() && found.uid() == us && found.mode() & 0o700 != 0o700 {
+            fs::set_permissions(&folder, Permissions::from_mode(0o700))?;
+        }
+        for child in fs::read_dir(&folder)? {
+            let child = child?;
+            if child.file_type()?.is_dir() {
+                ahead.push(child.path());
             }
-            if folder.symlink_metadata()?.mode() & 0o700 != 0o700 {
-                fs::set_permissions(&folder, Permissions::from_mode(0o700))?;
-            }
-            let mut outcome = Ok(());
-            for child in fs::read_dir(&folder)? {
-                let child = child?;
-                if child.file_type()?.is_dir() {
-                    folders.push(child.path());
-                } else {
-                    outcome = outcome.and(fs::remove_file(child.path()));
-                }
-            }
-            outcome
-        };
-        outcome = outcome.and(empty());
+        }
     }
-    folders.iter().rev().map(fs::remove_dir).fold(outcome, Result::and)
+    // This works by descriptors, so a folder that is swapped for a link cannot lead it astray.
+    fs::remove_dir_all(top)
 }

@@ -13,38 +13,66 @@ use crate::text::{shown, size};
 /// Some filesystems report their transfer size, of megabytes, as their block size.
 const MAX_BLOCK_BYTES: u64 = 4096;
 
-pub fn check(place: &Place, manifest: &Manifest, replacing: bool) -> Result<()> {
-    let volume = place.nearest_existing();
-    let totals = rustix::fs::statvfs(volume).at("measure the free space in", volume)?;
-    let (left_bytes, left_entries) = usage(&place.beside(Beside::Staging));
-    let block = totals.f_frsize.clamp(1, MAX_BLOCK_BYTES);
-    let on_disk = |node: &Node| match node {
-        Node::File { size, .. } => size.next_multiple_of(block),
-        Node::Folder { .. } => block,
-        Node::Link { .. } => 0,
-    };
-    let needed: u64 = manifest.entries().iter().map(|entry| on_disk(&entry.node)).sum();
-    let free = disk::free_bytes(volume).at("measure the free space in", volume)?;
-    let free = free.saturating_add(left_bytes);
-    let (entries, inodes) =
-        (manifest.entries().len() as u64, totals.f_favail.saturating_add(left_entries));
+/// What is needed and what is free, where the filesystem has a limit.
+struct Room {
+    bytes: Option<(u64, u64)>,
+    inodes: Option<(u64, u64)>,
+}
 
-    // A filesystem that has no fixed size or number of inodes reports a total of zero.
-    let shortage = if totals.f_blocks > 0 && needed > free {
-        format!("{needed} bytes ({}), and {free} bytes ({}) are free", size(needed), size(free))
-    } else if totals.f_files > 0 && entries > inodes {
-        format!("{entries} inodes, and {inodes} are free")
-    } else {
-        return Ok(());
+impl Room {
+    /// What is staged counts as free, since a run that ends or the next one removes it.
+    fn measure(place: &Place, manifest: &Manifest) -> Result<Self> {
+        let volume = place.nearest_existing();
+        let totals = rustix::fs::statvfs(volume).at("measure the free space in", volume)?;
+        let free = disk::free_bytes(volume).at("measure the free space in", volume)?;
+        let (staged_bytes, staged_entries) = usage(&place.beside(Beside::Staging));
+        let block = totals.f_frsize.clamp(1, MAX_BLOCK_BYTES);
+        let on_disk = |node: &Node| match node {
+            Node::File { size, .. } => size.next_multiple_of(block),
+            Node::Folder { .. } => block,
+            Node::Link { .. } => 0,
+        };
+        let needed = manifest.entries().iter().map(|entry| on_disk(&entry.node)).sum();
+        let entries = manifest.entries().len() as u64;
+        // A filesystem that has no fixed size or number of inodes reports a total of zero.
+        Ok(Self {
+            bytes: (totals.f_blocks > 0).then_some((needed, free.saturating_add(staged_bytes))),
+            inodes: (totals.f_files > 0)
+                .then_some((entries, totals.f_favail.saturating_add(staged_entries))),
+        })
+    }
+}
+
+fn in_bytes((needed, free): (u64, u64)) -> String {
+    format!("needs {needed} bytes ({}), and {free} bytes ({}) are free", size(needed), size(free))
+}
+
+pub fn check(place: &Place, manifest: &Manifest, replacing: bool) -> Result<()> {
+    let shortage = match Room::measure(place, manifest)? {
+        Room { bytes: Some((needed, free)), .. } if needed > free => in_bytes((needed, free)),
+        Room { inodes: Some((needed, free)), .. } if needed > free => {
+            format!("needs {needed} inodes, and {free} are free")
+        }
+        _ => return Ok(()),
     };
-    let cause = format!("{} needs {shortage}", shown(place.dest.display()));
+    let cause = format!("{} {shortage}", shown(place.dest.display()));
     Err(Error::new(Kind::NoSpace, cause).hint(match replacing {
         true => "free some space or use a larger volume, since --replace needs room for both trees",
         false => "free some space or use a larger volume",
     }))
 }
 
-/// The bytes and inodes that removing what a killed run left would free.
+/// Adds the figures to the error of a disk that filled after [`check`].
+pub fn explain(mut error: Error, place: &Place, manifest: &Manifest) -> Error {
+    if error.kind == Kind::NoSpace
+        && let Ok(Room { bytes: Some(bytes), .. }) = Room::measure(place, manifest)
+    {
+        error.cause += &format!("; the artifact {}", in_bytes(bytes));
+    }
+    error
+}
+
+/// The bytes and inodes that a staging folder takes up.
 fn usage(staging: &Path) -> (u64, u64) {
     let (mut bytes, mut entries) = (0, 0);
     let mut ahead = vec![staging.to_owned()];

@@ -18,6 +18,7 @@ use super::lock::Lock;
 use super::place::{Beside, Place, unwritable};
 use super::receipt::{self, Identity, Published};
 use super::remove::remove_tree;
+use super::space;
 use crate::context::Ctx;
 use crate::digest::Nonce;
 use crate::error::{Error, IoContext, Kind, Result};
@@ -96,9 +97,15 @@ impl Staging {
         self.old.as_ref()
     }
 
+    /// Says how much space was lacking, if that is why writing the tree failed.
+    pub fn explain(&self, error: Error, manifest: &Manifest) -> Error {
+        space::explain(error, &self.folder.place, manifest)
+    }
+
     /// Completes a tree whose files are all written and verified, and puts it in place.
     pub async fn publish(self, record: &Record) -> Result<()> {
         let Self { ctx, folder: Private { place, path, lock }, .. } = &self;
+        let explain = |error| self.explain(error, &record.manifest);
         let (root, record, sync) = (self.root(), record.clone(), self.sync);
         let (dest, receipt, held) = (place.dest.clone(), path.join(RECEIPT), lock.clone());
         let finish = move || {
@@ -113,8 +120,8 @@ impl Staging {
             }
             Ok::<_, Error>(flush)
         };
-        if let Some(flush) = ctx.cpu.run(finish).await? {
-            flush.run(ctx).await.at("flush", &place.dest)?;
+        if let Some(flush) = ctx.cpu.run(finish).await.map_err(explain)? {
+            flush.run(ctx).await.at("flush", &place.dest).map_err(explain)?;
         }
 
         // Not on the pool: a cancellation must not start removing a tree that is being renamed.

@@ -67,7 +67,8 @@ pub async fn deliver(
         bases: bases(sources, &record, delivery, staging.old().cloned()).await,
         exhaustive: false,
     };
-    let record = fetch::fetch(sources, record, &job).await?;
+    let fetched = fetch::fetch(sources, record.clone(), &job).await;
+    let record = fetched.map_err(|error| staging.explain(error, &record.manifest))?;
     drop(job);
     staging.publish(&record).await?;
     sources.on_cache(|cache| cache.trim()).await;

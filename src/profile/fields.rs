@@ -47,7 +47,11 @@ pub fn parse(bytes: &[u8], sets: &[Assignment]) -> Result<Profile> {
             .hint("check that this is the right file"));
     }
     let text = encoding::decode(bytes)?;
-    let items = if text.trim_start().starts_with('{') {
+    if text.trim_start().starts_with("```") {
+        return Err(Error::invalid("the profile is inside a Markdown code fence")
+            .hint("remove the lines with ```"));
+    }
+    let items = if text.trim_start().starts_with(['{', '/']) {
         // YAML may open with a brace too.
         json::read(&text).or_else(|error| yaml::read(&text).map_err(|_| error))?
     } else {

@@ -17,7 +17,8 @@ pub fn read(source: &str) -> Result<Vec<Item>> {
     })
 }
 
-/// Blanks the comments and trailing commas that editors allow. Everything keeps its line.
+/// Blanks the comments and trailing commas that editors allow, and the no-break spaces that web
+/// pages add. Everything keeps its line.
 fn relax(source: &str) -> String {
     let mut plain = String::new();
     let mut open_comma = None;
@@ -35,16 +36,14 @@ fn relax(source: &str) -> String {
         };
         let (token, after) = rest.split_at(len);
         rest = after;
-        if comment.is_some() {
+        if comment.is_some() || first.is_whitespace() {
             plain.extend(token.chars().map(|c| if c == '\n' { c } else { ' ' }));
             continue;
         }
         if let (Some(at), '}') = (open_comma, first) {
             plain.replace_range(at..=at, " ");
         }
-        if !first.is_whitespace() {
-            open_comma = (first == ',').then_some(plain.len());
-        }
+        open_comma = (first == ',').then_some(plain.len());
         plain.push_str(token);
     }
     plain

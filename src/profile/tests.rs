@@ -65,6 +65,9 @@ fn other_spellings_of_the_same_profile_read_alike() {
         json().replace(" 256", " /* \"tokens\" */ 256, // at most"),
         json().replace(" 256", " 256.0"),
         json().replace("rngd\"", "\\u0072ngd\""),
+        format!("// a comment\n{}", json()),
+        json().replace(' ', "\u{a0}"),
+        with("device", "rngd  # the chip").replace(' ', "\u{a0}"),
         with("tp", "\"1\""),
         with("device", "\" rngd \\n\""),
         with("device", "|\n  rngd"),
@@ -130,6 +133,7 @@ fn refusals_name_the_field_and_its_line() {
     }
     assert_refused(yaml().replace("tp: 1\n", ""), "tp is missing");
     assert_refused("# nothing\n", "the profile is empty");
+    assert_refused(format!("```yaml\n{}```", yaml()), "Markdown code fence");
     assert_refused("", "the profile is empty");
     assert_refused(b"sdk: 1\ndevice: caf\xe9", "line 2 is not UTF-8");
 }

@@ -21,6 +21,7 @@ pub fn read(source: &str) -> Result<Vec<Item>> {
         return Err(Error::invalid(format!("the YAML opens more than {MAX_BRACKETS} brackets"))
             .hint("write one key and its value on each line"));
     }
+    let source = &source.split_inclusive('\n').map(with_plain_spaces).collect::<String>();
     let budget = Cell::new(MAX_PROFILE_BYTES);
     let mut found = Vec::new();
     for document in serde_yaml::Deserializer::from_str(source) {
@@ -39,6 +40,14 @@ pub fn read(source: &str) -> Result<Vec<Item>> {
         }
     }
     Ok(found)
+}
+
+/// Text copied from a web page has no-break spaces in its indentation, after its keys and before
+/// its comments, where YAML would take them for part of a value.
+fn with_plain_spaces(line: &str) -> String {
+    let after_key = line.split_once(':').map_or(line, |(_, value)| value);
+    let value = after_key.trim_start_matches([' ', '\u{a0}']);
+    line[..line.len() - value.len()].replace('\u{a0}', " ") + &value.replace("\u{a0}#", " #")
 }
 
 fn malformed(source: &str, error: &serde_yaml::Error) -> Error {

@@ -9,5 +9,5 @@ mod source;
 mod tests;
 
 pub use compare::{Differences, compare};
-pub use scan::{ScanOptions, scan};
+pub use scan::{ScanOptions, private_mode, scan};
 pub use source::{SourceTree, digest_file, digest_tree};

@@ -233,7 +233,7 @@ fn refusal(path: &Path, fault: &str, hint: &str) -> Error {
 
 /// The engine usually runs under another UID than the one that prepares its files.
 fn warn_of_private(entries: &[Entry]) {
-    let mut private = entries.iter().filter_map(|entry| Some((entry, entry.node.private_mode()?)));
+    let mut private = entries.iter().filter_map(|entry| Some((entry, private_mode(&entry.node)?)));
     let Some((first, mode)) = private.next() else { return };
     let more = match private.count() {
         0 => String::new(),
@@ -246,13 +246,11 @@ fn warn_of_private(entries: &[Entry]) {
     );
 }
 
-impl Node {
-    /// The mode, if it keeps other users out.
-    pub fn private_mode(&self) -> Option<u32> {
-        match *self {
-            Self::File { mode, .. } if mode & 0o004 == 0 => Some(mode),
-            Self::Folder { mode } if mode & 0o005 != 0o005 => Some(mode),
-            _ => None,
-        }
+/// The mode, if it keeps other users out.
+pub fn private_mode(node: &Node) -> Option<u32> {
+    match *node {
+        Node::File { mode, .. } if mode & 0o004 == 0 => Some(mode),
+        Node::Folder { mode } if mode & 0o005 != 0o005 => Some(mode),
+        _ => None,
     }
 }

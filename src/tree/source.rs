@@ -3,7 +3,7 @@
 use std::fs::{File, Metadata};
 use std::io::{self, Read};
 use std::ops::ControlFlow;
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -123,7 +123,7 @@ pub async fn digest_tree(ctx: &Ctx, tree: Arc<SourceTree>) -> Result<Digest> {
 pub fn digest_file(path: &Path) -> Result<Digest> {
     let mut file = File::open(path).at("read", path).map_err(absent_is_invalid)?;
     let before = file.metadata().at("read", path)?;
-    if !before.is_file() && !std::os::unix::fs::FileTypeExt::is_fifo(&before.file_type()) {
+    if !before.is_file() && !before.file_type().is_fifo() {
         return Err(Error::invalid(format!("{} is not a file", shown(path.display())))
             .hint("name a file or a folder"));
     }

@@ -1,5 +1,10 @@
 //! Tests that drive the real binary, as one target so that it links once.
 
+mod destination;
+mod pods;
+mod profiles;
 mod reuse;
 mod s3;
+mod selection;
 mod support;
+mod trees;

@@ -13,14 +13,18 @@
 #![allow(dead_code, unused_imports)]
 
 mod data;
+mod kernel;
 pub mod net;
 mod sandbox;
+mod scene;
 mod tree;
 
 pub use data::{profile, random, weights};
+pub use kernel::{MemoryLimit, as_pid_1, with_failing_calls, with_mounts};
 pub use net::proxy::{ALWAYS, Fault, Gate, Proxy, Request};
 pub use net::real::RealS3;
 pub use net::s3::S3;
 pub use net::{DEADLINE, wait_until};
 pub use sandbox::{Child, Command, Outcome, Sandbox, is_root};
+pub use scene::{MODEL_BYTES, Scene};
 pub use tree::{Node, assert_same_tree, files_under, size_of_tree, snapshot};

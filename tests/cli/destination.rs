@@ -1,0 +1,284 @@
+//! Each kind of destination, and what stops a delivery halfway.
+
+use std::fs::{self, File};
+use std::os::unix::fs::{FileExt, MetadataExt};
+
+use rustix::process::Signal;
+
+use crate::support::{ALWAYS, Fault, MODEL_BYTES, Request, Scene, snapshot, with_failing_calls};
+
+#[test]
+fn an_absent_or_empty_folder_is_published() {
+    let scene = Scene::with_variants();
+    scene.mkdir("empty", 0o700);
+    scene.mkdir("real", 0o755);
+    scene.link("through", "real");
+    let longest = "n".repeat(255);
+    for (typed, meant) in [
+        ("x/y/ready", "x/y/ready"),
+        ("empty", "empty"),
+        ("./slash/", "slash"),
+        ("a/../dot/.", "dot"),
+        ("through/ready", "through/ready"),
+        (&longest, &longest),
+    ] {
+        let report = scene.run(&format!("pull --json a {typed}")).ok().json();
+        assert_eq!(report["directory"], scene.path(meant).to_str().unwrap());
+        scene.assert_same("a", meant);
+        assert_eq!(scene.metadata(meant).mode() & 0o7777, 0o755);
+    }
+    assert_eq!(scene.names_in("x/y"), ["ready"]);
+    scene.run(&format!("pull --replace b {longest}")).ok();
+    scene.run(&format!("pull --json a {longest}n")).fails("invalid_input");
+}
+
+#[test]
+fn a_finished_destination_is_verified_and_left_as_it_is() {
+    let scene = Scene::with_variants();
+    scene.run("pull a out").ok();
+    let inode = scene.metadata("out").ino();
+    // What the kubelet does to a volume for fsGroup.
+    scene.chmod("out/model.bin", scene.metadata("out/model.bin").mode() | 0o660);
+    scene.chmod("out/conf", scene.metadata("out/conf").mode() | 0o2770);
+    scene.proxy.reset();
+    for flags in ["", "--replace"] {
+        let again = scene.run(&format!("pull --json {flags} a out")).ok();
+        assert_eq!((again.json()["ready"].as_bool(), again.stat("read_bytes")), (Some(true), 0));
+    }
+    scene.assert_no_payload_read();
+    assert_eq!(scene.metadata("out").ino(), inode);
+}
+
+#[test]
+fn an_exact_tree_from_elsewhere_is_a_success_but_is_not_adopted() {
+    let scene = Scene::with_variants();
+    let before = snapshot(scene.root());
+    scene.run("pull a a").ok();
+    scene.run("pull --json --replace b a").fails("exists");
+    assert_eq!(snapshot(scene.root()), before);
+    scene.assert_no_payload_read();
+}
+
+#[test]
+fn another_artifact_is_swapped_only_with_replace_and_its_bytes_are_reused() {
+    let scene = Scene::with_variants();
+    scene.run("pull a models/ready").ok();
+    scene.proxy.reset();
+    scene
+        .run("pull --json b models/ready")
+        .fails("exists")
+        .says("another artifact")
+        .says("--replace");
+    scene.assert_no_payload_read();
+
+    let (pull, gate) = scene.paused(scene.command("pull --json --replace b models/ready"));
+    scene.assert_same("a", "models/ready");
+    gate.release();
+    assert!(pull.wait().ok().stat("base_bytes") > MODEL_BYTES as u64 * 2 / 5);
+    assert!(scene.proxy.bytes_down(Request::is_pack_read) < MODEL_BYTES as u64 * 3 / 4);
+    scene.assert_same("b", "models/ready");
+    assert_eq!(scene.names_in("models"), ["ready"]);
+}
+
+#[test]
+fn damage_is_found_even_with_the_right_size_and_time_and_replace_mends_it() {
+    let scene = Scene::with_variants();
+    let flip = || {
+        let model = File::options().write(true).open(scene.path("out/model.bin")).unwrap();
+        let time = model.metadata().unwrap().modified().unwrap();
+        model.write_all_at(&[!scene.read("a/model.bin")[70_000]], 70_000).unwrap();
+        model.set_modified(time).unwrap();
+    };
+    let damages: [(&dyn Fn(), _); 4] = [
+        (&flip, "model.bin differs"),
+        (&|| scene.chmod("out/conf/a.json", 0o777), "conf/a.json differs"),
+        (&|| fs::remove_file(scene.path("out/conf/a.json")).unwrap(), "conf/a.json is missing"),
+        (&|| drop(scene.write("out/conf/core", "dump")), "conf/core is extra"),
+    ];
+    scene.run("pull a out").ok();
+    for (damage, named) in damages {
+        damage();
+        scene.run("pull --json a out").fails("exists").says(named).says("--replace");
+        scene.run("pull --replace a out").ok();
+        scene.assert_same("a", "out");
+    }
+}
+
+#[test]
+fn anything_else_is_untouched_even_with_replace() {
+    let scene = Scene::with_variants();
+    for dest in ["ours", "recreated"] {
+        scene.run(&format!("pull a {dest}")).ok();
+    }
+    fs::remove_dir_all(scene.path("recreated")).unwrap();
+    scene.write("recreated/model.bin", "trained by hand");
+    scene.write("theirs/.hidden", "notes");
+    scene.write("file", "notes");
+    scene.mkdir("empty", 0o755);
+    for (link, target) in [("to-ours", "ours"), ("to-empty", "empty"), ("dangling", "nothing")] {
+        scene.link(link, target);
+    }
+    scene.proxy.reset();
+    let before = snapshot(scene.root());
+    for dest in ["recreated", "theirs", "file", "file/x", "to-ours", "to-empty/", "dangling", "."] {
+        scene.run(&format!("pull --json --replace a {dest}")).fails("exists");
+    }
+    assert_eq!(snapshot(scene.root()), before);
+    scene.assert_no_payload_read();
+}
+
+#[test]
+fn a_second_process_waits_saying_so_and_then_finds_the_work_done() {
+    let scene = Scene::with_variants();
+    let (first, gate) = scene.paused(scene.command("pull a out"));
+    let mut second = scene.spawn("pull --json a out");
+    second.wait_for_line("waiting");
+    assert!(!scene.exists("out"));
+    gate.release();
+    first.wait().ok();
+    assert_eq!(second.wait().ok().stat("read_bytes"), 0);
+    scene.assert_same("a", "out");
+}
+
+#[test]
+fn a_frozen_holder_costs_a_bounded_wait_and_keeps_its_work() {
+    let scene = Scene::with_variants();
+    let (mut holder, gate) = scene.paused(scene.command("pull a out"));
+    holder.signal(Signal::STOP);
+    for timeout in ["0s", "200ms"] {
+        let waiter = scene.run(&format!("pull --json --lock-timeout {timeout} b out"));
+        waiter.fails("busy").says("--lock-timeout");
+    }
+    scene.run("pull --lock-timeout 0s b neighbour").ok();
+    holder.signal(Signal::CONT);
+    gate.release();
+    holder.wait().ok();
+    scene.assert_same("a", "out");
+}
+
+#[test]
+fn racing_replacements_leave_one_whole_tree() {
+    let scene = Scene::with_variants();
+    let racers = ["a", "b", "a", "b"]
+        .map(|name| scene.spawn(&format!("pull --replace {name} models/ready")));
+    for racer in racers {
+        racer.wait().ok();
+    }
+    let last = if scene.exists("models/ready/conf/a.json") { "a" } else { "b" };
+    scene.assert_same(last, "models/ready");
+    assert_eq!(scene.names_in("models"), ["ready"]);
+}
+
+#[test]
+fn a_killed_run_leaves_no_partial_tree_and_no_stale_lock() {
+    let scene = Scene::with_variants();
+    for (old, new) in [(None, "a"), (Some("a"), "b")] {
+        let line = format!("pull --replace --lock-timeout 0s {new} models/ready");
+        let (mut killed, _gate) = scene.paused(scene.command(&line));
+        killed.signal(Signal::KILL);
+        killed.wait().exits(-9);
+        assert!(scene.exists("models/.ready.onggi-staging"));
+        match old {
+            Some(old) => scene.assert_same(old, "models/ready"),
+            None => assert!(!scene.exists("models/ready")),
+        }
+        scene.run(&line).ok();
+        scene.assert_same(new, "models/ready");
+        assert_eq!(scene.names_in("models"), ["ready"]);
+    }
+}
+
+#[test]
+fn a_signal_stops_a_download_and_removes_staging() {
+    let scene = Scene::with_variants();
+    for (signal, code) in [(Signal::TERM, 143), (Signal::INT, 130)] {
+        let (mut pull, _gate) = scene.paused(scene.command("pull --json a models/ready"));
+        // Not even a store that has stopped answering may hold up the exit.
+        scene.proxy.inject(ALWAYS, |_| true, Fault::NeverAnswer);
+        pull.signal(signal);
+        assert_eq!(pull.wait().exits(code).json()["error_kind"], "cancelled");
+        assert!(scene.names_in("models").is_empty());
+        scene.proxy.heal();
+    }
+}
+
+#[test]
+fn a_signal_stops_a_waiter_without_harming_the_holder() {
+    let scene = Scene::with_variants();
+    let (holder, gate) = scene.paused(scene.command("pull a out"));
+    let mut waiter = scene.spawn("pull a out");
+    waiter.wait_for_line("waiting");
+    waiter.signal(Signal::TERM);
+    waiter.wait().exits(143);
+    gate.release();
+    holder.wait().ok();
+    scene.assert_same("a", "out");
+}
+
+#[test]
+fn a_failed_replacement_leaves_the_old_tree_whole_and_replaceable() {
+    let scene = Scene::with_variants();
+    scene.run("pull a models/ready").ok();
+    scene.proxy.inject(ALWAYS, Request::is_pack_read, Fault::Refuse(403, "AccessDenied"));
+    scene.run("pull --json --replace b models/ready").fails("denied");
+    scene.assert_same("a", "models/ready");
+    assert_eq!(scene.names_in("models"), ["ready"]);
+    scene.proxy.heal();
+    scene.run("pull --replace b models/ready").ok();
+}
+
+#[test]
+fn success_waits_for_the_flush_unless_no_sync() {
+    let scene = Scene::with_variants();
+    for n in 0..200 {
+        scene.write(format!("many/{n}"), "x");
+    }
+    scene.run("push --ref many many").ok();
+    with_failing_calls(
+        &[libc::SYS_fsync, libc::SYS_fdatasync, libc::SYS_syncfs],
+        libc::EIO,
+        || {
+            for name in ["a", "many"] {
+                let dest = format!("{name}-out");
+                scene.run(&format!("pull {name} {dest}")).exits(1).says("cannot flush");
+                assert!(!scene.exists(&dest));
+                scene.run(&format!("pull --no-sync {name} {dest}")).ok();
+                scene.run(&format!("pull {name} {dest}")).exits(1).says("cannot flush");
+            }
+        },
+    );
+}
+
+#[test]
+fn a_filesystem_that_cannot_swap_refuses_replace_at_once() {
+    let scene = Scene::with_variants();
+    with_failing_calls(&[libc::SYS_renameat2], libc::EINVAL, || {
+        scene.run("pull a models/ready").ok();
+        scene.proxy.reset();
+        scene.run("pull --json --replace b models/ready").fails("exists").says("--base-dir");
+    });
+    scene.assert_no_payload_read();
+    scene.assert_same("a", "models/ready");
+    assert_eq!(scene.names_in("models"), ["ready"]);
+}
+
+#[test]
+fn replace_works_and_stays_safe_without_birth_times() {
+    let scene = Scene::with_variants();
+    with_failing_calls(&[libc::SYS_statx], libc::ENOSYS, || {
+        scene.run("pull a out").ok();
+        scene.run("pull --replace b out").ok();
+        scene.assert_same("b", "out");
+        fs::remove_dir_all(scene.path("out")).unwrap();
+        scene.write("out/notes", "mine");
+        scene.run("pull --json --replace a out").fails("exists");
+    });
+}
+
+#[test]
+fn a_ref_that_does_not_exist_suggests_others_and_leaves_no_folder() {
+    let scene = Scene::with_variants();
+    scene.run("tag a llama/rngd/b4").ok();
+    scene.run("pull --json lama/rngd/b4 models/ready").fails("not_found").says("llama/rngd/b4");
+    assert!(!scene.exists("models"));
+}
