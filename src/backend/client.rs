@@ -305,3 +305,32 @@ impl RangeReader {
         Ok(part)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::backend::folder::Folder;
+    use crate::context::Context;
+    use crate::error::Kind;
+
+    /// The attempts made at a call that always fails, each after `takes`, and their total time.
+    async fn attempts(error: Error, takes: Duration) -> (u64, Duration) {
+        let client = Client::new(Arc::new(Folder::new("unused".into())), Context::seeded(1));
+        let start = Instant::now();
+        let attempt = || async {
+            tokio::time::sleep(takes).await;
+            Err::<(), _>(error.clone())
+        };
+        assert_eq!(client.retried(attempt).await.unwrap_err().kind, error.kind);
+        (client.ctx.traffic.requests.get(), start.elapsed())
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn only_passing_failures_are_retried_and_not_for_ever() {
+        let error = Error::new(Kind::Unavailable, "down");
+        assert_eq!(attempts(error.clone(), Duration::ZERO).await.0, 1);
+        let (count, time) = attempts(error.clone().transient(), Duration::ZERO).await;
+        assert!((30..70).contains(&count) && (PATIENCE..PATIENCE + LONGEST_DELAY).contains(&time));
+        assert_eq!(attempts(error.transient(), 2 * PATIENCE).await.0, u64::from(FEWEST_ATTEMPTS));
+    }
+}

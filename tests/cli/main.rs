@@ -1,6 +1,7 @@
 //! Tests that drive the real binary, as one target so that it links once.
 
 mod destination;
+mod folder_store;
 mod pods;
 mod profiles;
 mod reuse;

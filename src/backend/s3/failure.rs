@@ -83,7 +83,9 @@ pub fn connecting(server: &str, error: &Cause) -> Error {
 
 pub fn no_credentials(error: &CredentialsError) -> Error {
     if matches!(error, CredentialsError::CredentialsNotLoaded(_)) {
-        return Error::new(Kind::Denied, "no AWS credentials were found").hint(
+        let profile = std::env::var("AWS_PROFILE").map(|name| format!(" for the profile {name}"));
+        let cause = format!("no AWS credentials were found{}", shown(profile.unwrap_or_default()));
+        return Error::new(Kind::Denied, cause).hint(
             "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or AWS_PROFILE, or use \
              --no-sign-request for a public bucket",
         );
@@ -152,9 +154,11 @@ impl Refusal {
     }
 
     pub fn is_expired(&self) -> bool {
-        matches!(&*self.code, "ExpiredToken" | "TokenRefreshRequired" | "InvalidToken")
-            // MinIO forgets temporary keys when they expire.
-            || matches!(&*self.code, "InvalidTokenId" | "InvalidAccessKeyId")
+        matches!(&*self.code, "ExpiredToken" | "TokenRefreshRequired")
+    }
+
+    pub fn is_unknown_key(&self) -> bool {
+        matches!(&*self.code, "InvalidToken" | "InvalidTokenId" | "InvalidAccessKeyId")
     }
 
     pub fn is_wrong_region(&self, ours: &str) -> bool {
@@ -199,7 +203,7 @@ impl Refusal {
                     "check AWS_ACCESS_KEY_ID and the endpoint",
                 )
             }
-            _ if self.is_expired() => failed(
+            _ if self.is_expired() || self.is_unknown_key() => failed(
                 Kind::Denied,
                 "the session token has expired or is not valid",
                 "renew the credentials",

@@ -92,7 +92,8 @@ impl S3 {
             region,
             anonymous: self.keys.is_none(),
         });
-        if refusal.is_expired() {
+        // Some servers simply forget a temporary key when it expires.
+        if refusal.is_expired() || (refusal.is_unknown_key() && self.transport.was_let_in()) {
             explained.transient = self.keys.as_ref().is_some_and(Keys::expire);
         } else if refusal.code == "RequestTimeTooSkewed" {
             // The SDK has noted the server's clock, and signs the next attempt by that.

@@ -7,6 +7,7 @@ use std::fmt;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::IpAddr;
 use std::pin::{Pin, pin};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, SystemTime};
@@ -61,6 +62,7 @@ struct Shared {
     first_unreachable: OnceLock<Instant>,
     /// Set by the first answer, and holding the latest `Date` header.
     answered: OnceLock<Mutex<Option<SystemTime>>>,
+    let_in: AtomicBool,
 }
 
 impl Transport {
@@ -98,8 +100,14 @@ impl Transport {
             link: Arc::default(),
             first_unreachable: OnceLock::new(),
             answered: OnceLock::new(),
+            let_in: AtomicBool::new(false),
         };
         Self { shared: Arc::new(shared), deadline: None }
+    }
+
+    /// Whether any request has succeeded.
+    pub fn was_let_in(&self) -> bool {
+        self.shared.let_in.load(Relaxed)
     }
 
     /// The server's clock at its latest answer.
@@ -158,6 +166,7 @@ impl Shared {
             }
         };
         watch.answered();
+        self.let_in.fetch_or(response.status().is_success(), Relaxed);
         let date = response.headers().get(DATE);
         *self.answered.get_or_init(Mutex::default).lock() =
             date.and_then(|date| httpdate::parse_http_date(date.to_str().ok()?).ok());

@@ -171,6 +171,15 @@ fn an_expired_token_that_cannot_be_renewed_fails_at_once() {
 }
 
 #[test]
+fn a_temporary_key_is_renewed_if_the_server_forgot_it_but_not_if_it_never_knew_it() {
+    let (scene, source) = in_a_container(HOUR);
+    scene.proxy.inject(1, Request::is_pack_read, Fault::Refuse(403, "InvalidAccessKeyId"));
+    scene.prepares();
+    source.generation.store(2, SeqCst);
+    scene.sandbox.run(PREPARE).fails("denied").says("access key").never_says("gave up");
+}
+
+#[test]
 fn profiles_give_keys_from_a_file_or_a_program() {
     let scene = without_keys();
     let keys = json!({"Version": 1, "AccessKeyId": ACCESS_KEY, "SecretAccessKey": SECRET_KEY});
@@ -186,7 +195,8 @@ fn profiles_give_keys_from_a_file_or_a_program() {
     let with = |profile| scene.sandbox.command(PREPARE).env("AWS_PROFILE", profile).run();
     scene.delivered(with("file"));
     scene.delivered(with("program"));
-    for profile in ["garbled", "failing", "absent"] {
+    with("absent").fails("denied").says("for the profile absent");
+    for profile in ["garbled", "failing"] {
         with(profile).fails("denied").says("AWS credentials").never_says(SECRET_KEY);
     }
 }
