@@ -11,6 +11,7 @@ use fastcdc::v2020::{FastCDC, Normalization};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 
+use super::fingerprint::fingerprints;
 use crate::context::Ctx;
 use crate::digest::Checksum;
 use crate::error::Result;
@@ -19,10 +20,14 @@ use crate::tree::SourceTree;
 
 // No reader depends on these, but a push shares bytes only with pushes that cut alike.
 const MIN_CHUNK: usize = 2048;
-const USUAL_CHUNK: usize = 4096;
+/// How far past the minimum a cut comes on average. Without normalisation, cuts fall back into step
+/// soonest after an edit.
+const MEAN_EXCESS: usize = 2048;
 pub const MAX_CHUNK: usize = 16384;
 
 const BLOCK_BYTES: usize = SPAN_BYTES as usize + MAX_CHUNK;
+/// Few enough to be still in the processor's cache when they are fingerprinted.
+const CHUNKS_AT_ONCE: usize = 128;
 const MOST_FILES_IN_BLOCK: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -157,27 +162,52 @@ fn read_block(tree: &SourceTree, mut block: Block) -> Result<Block> {
         part.hash = hash_span(source.size, part.span, &bytes[..part.span_len]);
         let mut start = 0;
         while start < part.span_len {
-            let cut = cut_at(bytes, start);
-            start += cut.len as usize;
-            part.cuts.push(cut);
+            start = cut_some(bytes, start..part.span_len, CHUNKS_AT_ONCE, &mut part.cuts);
         }
     }
     Ok(block)
 }
 
-fn cut_at(bytes: &[u8], start: usize) -> Cut {
-    let is_zeros = |bytes: &[u8]| bytes[0] == 0 && bytes[1..] == bytes[..bytes.len() - 1];
-    let window = &bytes[start..bytes.len().min(start + MAX_CHUNK)];
-    let len = if is_zeros(window) {
-        window.len()
-    } else {
-        FastCDC::with_level(window, MIN_CHUNK, USUAL_CHUNK, MAX_CHUNK, Normalization::Level1)
-            .cut(0, window.len())
-            .1
-    };
-    let chunk = &window[..len];
-    let content = if is_zeros(chunk) { Content::Zeros } else { Content::Data(Checksum::of(chunk)) };
-    Cut { start: start as u32, len: len as u32, content }
+/// Appends up to `most` chunks that start within `starts`, and returns where the last one ends.
+fn cut_some(bytes: &[u8], starts: Range<usize>, most: usize, cuts: &mut Vec<Cut>) -> usize {
+    let mut chunks = Vec::with_capacity(most);
+    let mut end = starts.start;
+    while end < starts.end && chunks.len() < most {
+        let window = &bytes[end..bytes.len().min(end + MAX_CHUNK)];
+        let len = match is_zeros(window) {
+            true => window.len(),
+            false => {
+                FastCDC::with_level(
+                    window,
+                    MIN_CHUNK,
+                    MEAN_EXCESS,
+                    MAX_CHUNK,
+                    Normalization::Level0,
+                )
+                .cut(0, window.len())
+                .1
+            }
+        };
+        chunks.push(&window[..len]);
+        end += len;
+    }
+    let data: Vec<_> = chunks.iter().copied().filter(|chunk| !is_zeros(chunk)).collect();
+    let mut fingerprints = fingerprints(&data).into_iter();
+    let mut start = starts.start as u32;
+    for chunk in chunks {
+        let fingerprint = if is_zeros(chunk) { None } else { fingerprints.next() };
+        cuts.push(Cut {
+            start,
+            len: chunk.len() as u32,
+            content: fingerprint.map_or(Content::Zeros, Content::Data),
+        });
+        start += chunk.len() as u32;
+    }
+    end
+}
+
+fn is_zeros(bytes: &[u8]) -> bool {
+    bytes[0] == 0 && bytes[1..] == bytes[..bytes.len() - 1]
 }
 
 /// Makes `cuts` the sequence that begins at `start`, and returns where it ends.
@@ -187,11 +217,7 @@ fn align(cuts: &mut Vec<Cut>, bytes: &[u8], span_len: usize, mut start: usize) -
         match cuts.binary_search_by_key(&(start as u32), |cut| cut.start) {
             Ok(place) => break place,
             Err(_) if start >= span_len => break cuts.len(),
-            Err(_) => {
-                let cut = cut_at(bytes, start);
-                start += cut.len as usize;
-                lead.push(cut);
-            }
+            Err(_) => start = cut_some(bytes, start..span_len, 1, &mut lead),
         }
     };
     cuts.splice(..rejoined, lead);
@@ -212,13 +238,10 @@ mod tests {
         // Across a span's edge, the cuts of repeating bytes never meet.
         bytes[2 * span - 50_000..2 * span + 90_000].fill(7);
         bytes[100_000..200_000].fill(0);
-        let mut expected = Vec::new();
-        let mut start = 0;
-        while start < bytes.len() {
-            let cut = cut_at(&bytes, start);
-            expected.push((start as u64, cut.content, cut.len as usize));
-            start += cut.len as usize;
-        }
+        let mut cuts = Vec::new();
+        cut_some(&bytes, 0..bytes.len(), bytes.len() / MIN_CHUNK + 1, &mut cuts);
+        let expected: Vec<_> =
+            cuts.iter().map(|cut| (u64::from(cut.start), cut.content, cut.len as usize)).collect();
 
         let dir = tempfile::tempdir().unwrap();
         std::fs::write(dir.path().join("weights"), &bytes).unwrap();

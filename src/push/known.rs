@@ -22,7 +22,7 @@ use crate::store::{IndexObject, Marks, Store};
 /// Memory for tables while matches come in order, when only the latest tables matter.
 const ORDERLY_TABLE_BYTES: u64 = 8 << 20;
 /// And once they are scattered: enough for every table of a 16 GB build.
-const SCATTERED_TABLE_BYTES: u64 = 112 << 20;
+const SCATTERED_TABLE_BYTES: u64 = 128 << 20;
 /// About three TiB of distinct data. Beyond it, the oldest index objects are not read.
 const INDEX_BYTES: u64 = 96 << 20;
 /// How often to look for what simultaneous pushes have sent.

@@ -1,6 +1,7 @@
 //! `push`: chunk a tree, store the chunks that the store lacks, and commit.
 
 mod chunker;
+mod fingerprint;
 mod index;
 mod known;
 mod packer;

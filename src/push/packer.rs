@@ -18,6 +18,8 @@ use crate::store::Batch;
 
 /// Large enough that a request's latency matters little, small enough to hold several in memory.
 const STREAM_BYTES: u32 = 12 << 20;
+/// Later variants use scattered changes piecemeal, and fetch a whole frame for each piece.
+const PATCHWORK_FRAME_BYTES: usize = 64 << 10;
 /// The widest word of the plane codec.
 const ALIGNMENT: u32 = 8;
 
@@ -28,6 +30,8 @@ pub struct Packer {
     batch: Arc<Batch>,
     open: Option<OpenPack>,
     in_large_file: bool,
+    /// Where in its file the last new chunk ended.
+    file_end: u64,
     uploads: FuturesUnordered<Task<Result<Landed>>>,
     most_uploads: usize,
 }
@@ -51,6 +55,7 @@ impl Packer {
             batch,
             open: None,
             in_large_file: false,
+            file_end: 0,
             uploads: FuturesUnordered::new(),
             most_uploads: affordable.max(1) as usize,
         }
@@ -82,7 +87,11 @@ impl Packer {
         });
         // Runs from different places in a file keep their phase, or the frame's planes would mix.
         let padding = (file_offset as u32).wrapping_sub(open.end) % ALIGNMENT;
-        if open.filling.len() + padding as usize + bytes.len() > MAX_FRAME_BYTES {
+        let is_new_run =
+            std::mem::replace(&mut self.file_end, file_offset + bytes.len() as u64) != file_offset;
+        let room =
+            if is_new_run && self.in_large_file { PATCHWORK_FRAME_BYTES } else { MAX_FRAME_BYTES };
+        if open.filling.len() + padding as usize + bytes.len() > room {
             open.end_frame(&self.ctx);
         }
         if open.filling.is_empty() {
