@@ -1,0 +1,139 @@
+"""Time and memory as builds and stores grow."""
+
+import json
+import os
+from dataclasses import replace
+from typing import Any
+
+import cgroup
+import network
+import tools
+import trees
+from measure import Bench, Contender, Failure, remove
+from results import MB, MIB, Figure, Result, Series
+from trees import Tree
+
+SMALL_GIGABYTES = 0.27
+MEDIUM_GIGABYTES = 2.7
+CGROUP_MIB = 256
+
+
+def medium_gigabytes(largest: float) -> float:
+    return min(MEDIUM_GIGABYTES, largest)
+
+
+def disk_needed(cases: list[str], gigabytes: float) -> float:
+    """GB at the fullest moment. `large` holds the store and two trees while it switches."""
+    medium = medium_gigabytes(gigabytes)
+    growing = {"large": 2.7 * gigabytes, "fuller": gigabytes, "distant": 3.7 * medium}
+    growing["scale"] = 2.7 * medium
+    return max((growing.get(name, 8) for name in cases), default=0) + 2
+
+
+def push_new(bench: Bench, result: Result, label: str, ref: str, tree: Tree) -> Series:
+    """Push a tree and delete it. A later download is the check."""
+    series = bench.alone(result, Contender(label, tools.push(bench, tree.folder, ref)))
+    remove(tree.folder)
+    return series
+
+
+def rate(what: str, series: Series, tree: Tree) -> Figure:
+    busy = sum(run.cpu_seconds for run in series.samples) / sum(
+        run.seconds for run in series.samples
+    )
+    note = f"{series.seconds / (tree.size / 1e9):.2f} s per GB; {busy:.1f} cores busy"
+    return Figure(what, series.seconds, "s", note=note)
+
+
+def preparing(bench: Bench, label: str, tree: Tree, *flags: str) -> Contender:
+    return tools.download(bench, label, tools.prepare(bench, "large/a", *flags), tree)
+
+
+def round_trip(
+    bench: Bench, result: Result, gigabytes: float, rounds: int
+) -> tuple[Tree, dict[str, Series]]:
+    """Push `large/a` and prepare it, without and with the flush."""
+    size, tree = f"{gigabytes:g} GB", trees.large(bench.corpus, bench.scratch / "a", gigabytes)
+    runs = {"push": push_new(bench, result, f"push, {size}", "large/a", tree)}
+    for verb in ("prepare --no-sync", "prepare"):
+        contender = preparing(bench, f"{verb}, {size}", tree, *verb.split()[1:])
+        runs[verb] = bench.alone(result, contender, rounds)
+    result.figures += [rate(f"`{verb}`, {size}", series, tree) for verb, series in runs.items()]
+    tools.clear_node(bench)
+    return tree, runs
+
+
+def scale(bench: Bench, result: Result) -> None:
+    with network.minio(bench):
+        round_trip(bench, result, SMALL_GIGABYTES, bench.few_rounds)
+    with network.minio(bench):
+        gigabytes = medium_gigabytes(bench.gigabytes)
+        tree, _ = round_trip(bench, result, gigabytes, bench.few_rounds)
+        where = f"{gigabytes:g} GB, on one core"
+        free = preparing(bench, f"prepare --no-sync, {where}", tree, "--no-sync")
+        core = str(min(os.sched_getaffinity(0)))
+        pinned = replace(free, command=["taskset", "--cpu-list", core, *free.command])
+        series = bench.alone(result, pinned, bench.few_rounds)
+        result.figures.append(rate(f"`prepare --no-sync`, {where}", series, tree))
+
+
+def fuller(bench: Bench, result: Result) -> None:
+    """Push a new build to a store with one unrelated build, then to one with ten."""
+    each, peaks = bench.gigabytes / 10, []
+    with network.minio(bench):
+        for held in range(1, 11):
+            filler = trees.large(bench.corpus, bench.scratch / "filler", each, seed=held)
+            bench.run(tools.push(bench, filler.folder, f"filler/{held}"))
+            remove(filler.folder)
+            if held in (1, 10):
+                tree = trees.large(bench.corpus, bench.scratch / "new", SMALL_GIGABYTES, 100 + held)
+                label = f"store holding {held * each:g} GB"
+                peaks.append(push_new(bench, result, f"push, {label}", "new", tree).peak_rss)
+                tools.read_back(bench, tools.pull(bench, "new"), tree)()
+                note = f"{peaks[-1] / peaks[0]:.2f}x the above" if held > 1 else ""
+                what = f"Peak memory: `push` of {SMALL_GIGABYTES} GB, {label}"
+                result.figures.append(Figure(what, peaks[-1] / MIB, "MiB", note=note))
+
+
+def check_plan(plan: dict[str, Any], target: Tree) -> None:
+    if plan["same"] + plan["moved"] + plan["new"] != target.size:
+        raise Failure("diff does not account for every byte of large/b")
+    if plan["new"] < MIB:
+        raise Failure("diff misses some of the MiB that changed in large/b")
+
+
+def large(bench: Bench, result: Result) -> None:
+    size, figures = f"{bench.gigabytes:g} GB", result.figures
+    with cgroup.memory_limit(CGROUP_MIB * MIB) as confined, network.minio(bench):
+        a, runs = round_trip(bench, result, bench.gigabytes, 1)
+        peak = max(runs["prepare"].peak_rss, runs["prepare --no-sync"].peak_rss)
+        figures.append(Figure(f"Peak memory: `prepare`, {size}", peak / MIB, "MiB", 128, 64))
+
+        b = trees.large(bench.corpus, bench.scratch / "b", bench.gigabytes, variant=True)
+        variant = push_new(bench, result, f"push of large/b, {size}", "large/b", b)
+        peak = max(runs["push"].peak_rss, variant.peak_rss)
+        figures.append(Figure(f"Peak memory: `push`, {size}", peak / MIB, "MiB", 256, 128))
+        figures.append(rate(f"`push` of `large/b` after `large/a`, {size}", variant, b))
+
+        words = [str(bench.onggi), "--store", tools.STORE, "--json", "diff", "--ranges"]
+        diff = Contender(f"diff, {size}", [*words, "large/a", "large/b"])
+        diff.check = lambda: check_plan(json.loads(bench.output), b)
+        seconds = bench.alone(result, diff, bench.rounds).seconds
+        note = f"finds {json.loads(bench.output)['new'] / MB:.2f} MB new"
+        figures.append(Figure(f"`diff --ranges`, {size}", seconds, "s", note=note))
+
+        where = f"{size}, in a {CGROUP_MIB} MiB cgroup"
+        free = preparing(bench, f"prepare, {where}", a)
+        series = bench.alone(result, replace(free, command=[*confined, *free.command]))
+        figures.append(rate(f"`prepare`, {where}", series, a))
+
+        switch = Contender(
+            f"switch to large/b, {size}", tools.prepare(bench, "large/b", "--replace")
+        )
+        switch.check = lambda: b.check(tools.destination(bench))
+        seconds = bench.alone(result, switch).seconds
+        stats = json.loads(bench.output)["stats"]
+        fetched = (stats["read_bytes"] + stats["metadata_bytes"]) / MB
+        note = f"{stats['requests']} requests; {seconds:.1f} s"
+        what = f"Fetched: `large/a` to `large/b` by `--replace`, {size}"
+        figures.append(Figure(what, fetched, "MB", 2, note=note))

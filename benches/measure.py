@@ -1,0 +1,163 @@
+"""Run commands, time them, and race them against each other."""
+
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from results import MB, MIB, Result, Sample, Series
+
+Command = Sequence[str | Path]
+
+LONG_CASE_ROUNDS = 3
+HUNG_AFTER_SECONDS = 1800
+
+
+class Failure(Exception):
+    """A command failed, an output was wrong, or the machine lacks something."""
+
+
+@dataclass
+class Contender:
+    """A command to time. `before` and `check` run outside the timing."""
+
+    label: str
+    command: Command
+    before: Callable[[], None] = lambda: None
+    check: Callable[[], None] = lambda: None
+    settings: str = ""
+    # Also record the same run with a `sync` after it, under `synced(label)`.
+    then_sync: bool = False
+
+
+def synced(label: str) -> str:
+    return f"{label} + sync"
+
+
+def remove(folder: Path) -> None:
+    if folder.exists():
+        shutil.rmtree(folder)
+
+
+def execute(command: Command, environment: dict[str, str] | None = None) -> str:
+    """Run a command to its end and return what it printed."""
+    words = [str(word) for word in command]
+    with subprocess.Popen(
+        words,
+        env=environment,
+        text=True,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        start_new_session=True,
+    ) as process:
+        try:
+            output, errors = process.communicate(timeout=HUNG_AFTER_SECONDS)
+        except subprocess.TimeoutExpired:
+            raise Failure(f"{shlex.join(words)} hung") from None
+        finally:
+            if process.returncode is None:
+                os.killpg(process.pid, signal.SIGKILL)
+    if process.returncode:
+        said = (errors or output)[-2000:]
+        raise Failure(f"{shlex.join(words)} exited with {process.returncode}:\n{said}")
+    return output
+
+
+def loopback_bytes() -> int:
+    """Bytes that have crossed this network namespace's loopback, in either direction."""
+    lines = (line.split(":") for line in Path("/proc/net/dev").read_text().splitlines())
+    return next(int(line[1].split()[0]) for line in lines if line[0].strip() == "lo")
+
+
+@dataclass
+class Bench:
+    """One case's inputs and scratch folder."""
+
+    onggi: Path
+    corpus: Path
+    scratch: Path
+    rounds: int
+    gigabytes: float
+    # Nothing of the caller's reaches the commands: no credentials, proxies or configuration.
+    environment: dict[str, str] = field(default_factory=dict)
+    # How many times each byte crosses the loopback: twice through a proxy.
+    hops: int = 1
+    # What the last timed command printed.
+    output: str = ""
+
+    def __post_init__(self) -> None:
+        self.environment.update(
+            PATH=os.environ["PATH"], HOME=str(self.scratch), AWS_EC2_METADATA_DISABLED="true"
+        )
+
+    @property
+    def few_rounds(self) -> int:
+        return min(self.rounds, LONG_CASE_ROUNDS)
+
+    def run(self, command: Command) -> str:
+        return execute(command, self.environment)
+
+    def settle(self) -> float:
+        """Flush the scratch filesystem, and return how long that took."""
+        started = time.perf_counter()
+        self.run(["sync", "--file-system", self.scratch])
+        return time.perf_counter() - started
+
+    def time(self, command: Command) -> Sample:
+        # A child's peak RSS starts from that of the process that forked it, so GNU time, which is
+        # tiny, does the forking and the wait4.
+        usage = self.scratch / "usage"
+        self.settle()
+        wire, started = loopback_bytes(), time.perf_counter()
+        self.output = self.run(["time", "-o", usage, "-f", "%U %S %M", *command])
+        seconds, wire = time.perf_counter() - started, loopback_bytes() - wire
+        user, system, kibibytes = usage.read_text().split()
+        return Sample(seconds, float(user) + float(system), wire // self.hops, int(kibibytes) << 10)
+
+    def attempt(self, contender: Contender) -> dict[str, Sample]:
+        """One checked run, by the labels that it counts under."""
+        contender.before()
+        sample = self.time(contender.command)
+        samples = {contender.label: sample}
+        if contender.then_sync:
+            samples[synced(contender.label)] = replace(
+                sample, seconds=sample.seconds + self.settle()
+            )
+        contender.check()
+        print(
+            f"{sample.seconds:8.3f} s {sample.wire_bytes / MB:9.1f} MB"
+            f" {sample.peak_rss / MIB:6.0f} MiB  {contender.label} {contender.settings}",
+            file=sys.stderr,
+        )
+        return samples
+
+    def fastest(self, candidates: list[Contender], tries: int = 2) -> Contender:
+        """The one of a peer's settings that does best in a warm-up."""
+
+        def best_time(candidate: Contender) -> float:
+            runs = range(min(tries, self.rounds))
+            return min(self.attempt(candidate)[candidate.label].seconds for _ in runs)
+
+        return min(candidates, key=best_time)
+
+    def race(self, result: Result, contenders: list[Contender], rounds: int) -> dict[str, Series]:
+        """Run all contenders in each round, starting from a different one each time."""
+        series: dict[str, Series] = {}
+        for number in range(rounds):
+            first = number % len(contenders)
+            for contender in contenders[first:] + contenders[:first]:
+                for label, sample in self.attempt(contender).items():
+                    series.setdefault(label, Series(label, contender.settings))
+                    series[label].samples.append(sample)
+        result.series.extend(series.values())
+        return series
+
+    def alone(self, result: Result, contender: Contender, rounds: int = 1) -> Series:
+        return self.race(result, [contender], rounds)[contender.label]

@@ -1,0 +1,72 @@
+"""The benchmark's own network: its S3 server and the links to it."""
+
+import ctypes
+import os
+import select
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from measure import Bench, Failure, execute, remove
+
+HERE = Path(__file__).resolve().parent
+CLONE_NEWNET = 0x40000000
+SERVER_PORT = 26000
+
+
+def isolate() -> None:
+    """Enter a new network namespace, so that shaping and counting concern nobody else."""
+    if ctypes.CDLL(None, use_errno=True).unshare(CLONE_NEWNET):
+        cause = os.strerror(ctypes.get_errno())
+        raise Failure(f"cannot make a network namespace ({cause}): run as root")
+    execute(["ip", "link", "set", "lo", "up"])
+
+
+@contextmanager
+def minio(bench: Bench) -> Iterator[None]:
+    """An empty server, which `bench.environment` points to."""
+    state = bench.scratch / "minio"
+    try:
+        exports = bench.run([HERE.parent / "scripts/s3-server", "minio", state, str(SERVER_PORT)])
+        for line in exports.splitlines():
+            name, value = line.removeprefix("export ").split("=", 1)
+            bench.environment[name] = value
+        yield
+    finally:
+        with suppress(FileNotFoundError, ProcessLookupError):
+            server = os.pidfd_open(int((state / "pid").read_text()))
+            signal.pidfd_send_signal(server, signal.SIGKILL)
+            select.select([server], [], [])
+            os.close(server)
+        remove(state)
+
+
+@contextmanager
+def gigabit() -> Iterator[None]:
+    execute(["ip", "link", "set", "lo", "mtu", "1500"])
+    bucket = ["rate", "1gbit", "burst", "1mb", "latency", "50ms"]
+    execute(["tc", "qdisc", "add", "dev", "lo", "root", "tbf", *bucket])
+    try:
+        yield
+    finally:
+        execute(["tc", "qdisc", "del", "dev", "lo", "root"])
+        execute(["ip", "link", "set", "lo", "mtu", "65536"])
+
+
+@contextmanager
+def distant(bench: Bench) -> Iterator[None]:
+    """Reach the server through proxy.py."""
+    direct = bench.environment["AWS_ENDPOINT_URL"]
+    command = [sys.executable, str(HERE / "proxy.py"), str(SERVER_PORT)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as proxy:
+        try:
+            if not proxy.stdout or not (port := proxy.stdout.readline().strip()):
+                raise Failure("the proxy did not start")
+            bench.environment["AWS_ENDPOINT_URL"], bench.hops = f"http://127.0.0.1:{port}", 2
+            yield
+        finally:
+            bench.environment["AWS_ENDPOINT_URL"], bench.hops = direct, 1
+            proxy.kill()
