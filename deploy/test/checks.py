@@ -1,0 +1,280 @@
+"""Applies deploy/ and checks what its pods do. `run` starts this beside a cluster."""
+
+import argparse
+import hashlib
+import json
+import os
+import random
+import re
+import secrets
+import shutil
+import sys
+from pathlib import Path
+
+import cluster
+import serving
+from cluster import CHECKOUT, Failure, Json, attempt, check, get, is_ready, kubectl, name, run
+from network import Dns, Relay
+
+# The network namespace is ours alone, so any port is free.
+S3_PORT = 25000
+NODE_CACHE = Path("/var/cache/onggi")
+
+
+def random_build(folder: Path, seed: int) -> Path:
+    (folder / "tokenizer").mkdir(parents=True)
+    (folder / "tokenizer/config.json").write_text(json.dumps({"seed": seed}))
+    (folder / "model.bin").write_bytes(random.Random(seed).randbytes(16 << 20))
+    return folder
+
+
+def hashes(folder: Path) -> dict[str, str]:
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    return {f"./{it.relative_to(folder)}": hashlib.sha256(it.read_bytes()).hexdigest() for it in files}
+
+
+def with_firmware(profile: str, firmware: str) -> str:
+    return re.sub(r'(firmware"?: )[^,\n]+', rf'\1"{firmware}"', profile)
+
+
+def init_status(pod: Json) -> Json:
+    status: Json = pod["status"].get("initContainerStatuses", [{}])[0]
+    return status
+
+
+def init_report(pod: Json) -> Json:
+    return cluster.report_in(kubectl(f"logs {name(pod)} -c prepare"))
+
+
+class Trial:
+    def __init__(self, binary: Path, corpus: Path | None, python: Path | None) -> None:
+        self.binary, self.python = binary, python
+        self.work = Path(os.environ["KUBE_STATE"], "trial")
+        self.work.mkdir()
+        if corpus:
+            self.base = CHECKOUT / "examples/worker"
+            self.build = corpus / "openvino/b4-s128"
+            self.request = (corpus / "profiles/openvino-b4-s128.json").read_text()
+        else:
+            self.base = CHECKOUT / "deploy/base"
+            self.build = random_build(self.work / "right", 1)
+            self.request = (self.base / "request.yaml").read_text()
+        self.size = sum(it.stat().st_size for it in self.build.rglob("*") if it.is_file())
+        self.relay, self.dns = Relay(S3_PORT), Dns()
+        self.engines: set[str] = set()
+
+    def push(self, ref: str, folder: Path, firmware: str | None) -> str:
+        profile = with_firmware(self.request, firmware) if firmware else self.request
+        arguments = ("push", "--normalize-modes", "--ref", ref, "--profile", "-")
+        return run(self.binary, *arguments, folder, stdin=profile).strip()
+
+    def apply(self, request: str | None = None) -> None:
+        store = f"ONGGI_STORE=s3://onggi/models?endpoint={self.relay.address}&insecure=1"
+        maps = [{"name": "onggi", "behavior": "merge", "literals": [store]}]
+        if request:
+            literals = [f"request.yaml={request}"]
+            maps.append({"name": "onggi-request", "behavior": "merge", "literals": literals})
+        cluster.apply(self.work / "overlay", self.base, configMapGenerator=maps)
+
+    def set_up(self) -> None:
+        # The mount namespace is ours too, so this hides the machine's folder and leaves it alone.
+        (self.work / "node-cache").mkdir()
+        run("mount", "--bind", self.work / "node-cache", NODE_CACHE.parent)
+
+        for variable in [it for it in os.environ if it.startswith(("AWS_", "ONGGI_"))]:
+            del os.environ[variable]
+        exports = run(CHECKOUT / "scripts/s3-server", "seaweedfs", self.work / "s3", str(S3_PORT))
+        aws = dict(re.findall(r"export (\w+)=(.*)", exports))
+        os.environ.update(aws, ONGGI_STORE="s3://onggi/models")
+        del aws["AWS_ENDPOINT_URL"]
+        token = {"ONGGI_PEER_TOKEN": secrets.token_hex(16)}
+        for secret, values in (("reader", aws), ("collector", aws), ("peer-token", token)):
+            literals = [f"--from-literal={key}={value}" for key, value in values.items()]
+            kubectl(f"create secret generic onggi-{secret}", *literals)
+
+        run(CHECKOUT / "deploy/rootfs", self.binary, self.work / "onggi")
+        if self.python:
+            serving.lay_out_image(self.python, self.work / "onggi-worker")
+        for image in ["onggi", "onggi-worker"] if self.python else ["onggi"]:
+            run("load-image", f"{image}:local", self.work / image)
+            shutil.rmtree(self.work / image)
+
+        self.right = self.push("llama/current", self.build, None)
+        self.wrong = self.push("llama/old", random_build(self.work / "wrong", 2), "2026.2.0")
+        self.apply(self.request if self.python else None)
+
+    def new_engine(self) -> Json:
+        """Waits for one more pod of the Deployment to turn ready."""
+        pod = cluster.wait_for_pod(
+            "engine", "an engine", lambda it: name(it) not in self.engines and is_ready(it)
+        )
+        self.engines.add(name(pod))
+        return pod
+
+    def check_files(self, pod: Json, claim: str) -> None:
+        script = "cd /models/ready && find . -type f -exec sha256sum {} +"
+        lines = kubectl(f"exec {name(pod)} -c engine -- sh -c", script).splitlines()
+        found = {path: digest for digest, path in map(str.split, lines)}
+        check(found == hashes(self.build), claim, found)
+
+    def peer_turns_ready(self) -> None:
+        kubectl(f"rollout status daemonset/onggi-peer --timeout={cluster.DEADLINE}s")
+        self.peer = cluster.wait_for_pod("onggi-peer", "a peer", is_ready)["status"]["podIP"]
+
+        def endpoints() -> list[str]:
+            slices = get("endpointslices -l kubernetes.io/service-name=onggi-peers")["items"]
+            ends = [end for it in slices for end in it["endpoints"] or []]
+            return [end["addresses"][0] for end in ends if end["conditions"]["ready"]]
+
+        addresses = cluster.wait_for("the Service's endpoints", endpoints)
+        is_headless = get("service/onggi-peers")["spec"]["clusterIP"] == "None"
+        check(is_headless and addresses == [self.peer], "the headless Service has the ready peer")
+        self.dns.names["onggi-peers.default.svc.cluster.local"] = addresses
+
+    def first_pod_gets_the_right_build(self) -> None:
+        if self.python:
+            pod = cluster.wait_for_pod("engine", "a pod", lambda it: it["status"].get("podIP"))
+            serving.check_warm_up(pod)
+        pod = self.first = self.new_engine()
+        check(init_status(pod)["restartCount"] == 0, "the init container succeeds at once")
+        selection = init_report(pod)["selection"]
+        rejected = [(it["manifest"], it["reasons"]) for it in selection["rejected"]]
+        check(rejected == [(self.wrong, ["firmware differs"])], "it rejects the firmware", selection)
+        check(selection["manifest"] == self.right, "it selects the matching build", selection)
+        moved = self.relay.downloaded
+        check(moved > self.size / 2, f"{moved} bytes came from the store", self.size)
+
+        engine = f"exec {name(pod)} -c engine --"
+        uid = kubectl(f"{engine} id -u").strip()
+        owned = kubectl(f"{engine} find /models/ready -user {uid}")
+        check(uid != "0" and not owned, f"the engine runs as UID {uid}, which owns no file", owned)
+        self.check_files(pod, "it reads exactly the build's files")
+        # Anyone may write to the top of an emptyDir, so there only the mount can refuse.
+        for path in ("/models/new", "/models/ready/new", f"/models/ready/{min(hashes(self.build))}"):
+            done = attempt("kubectl", *engine.split(), "touch", path)
+            check("Read-only file system" in done.stderr, f"it cannot write {path}", done)
+        if self.python:
+            serving.check_tokens(pod, self.python, self.build)
+
+    def second_pod_reads_no_payload(self) -> None:
+        before = self.relay.downloaded
+        kubectl("scale deployment/engine --replicas=2")
+        pod = self.new_engine()
+        stats, moved = init_report(pod)["stats"], self.relay.downloaded - before
+        is_cached = stats["cache_bytes"] > 0 and stats["read_bytes"] == stats["peer_bytes"] == 0
+        check(is_cached, "a second pod takes all from the node's cache", stats)
+        check(moved < self.size / 100, f"{moved} bytes came from the store", self.size)
+        self.check_files(pod, "its engine reads the same files")
+
+    def init_container_runs_again(self) -> None:
+        cluster.kill_sandbox(self.first)
+
+        def is_back(pod: Json) -> bool:
+            has_run_again = init_status(pod)["containerID"] != init_status(self.first)["containerID"]
+            return name(pod) == name(self.first) and has_run_again and is_ready(pod)
+
+        pod = cluster.wait_for_pod("engine", "the pod to restart", is_back)
+        report = init_report(pod)
+        fetched = sum(report["stats"][f"{it}_bytes"] for it in ("read", "cache", "peer", "base"))
+        check(report["ready"] and not fetched, "a restarted init container keeps its files", report)
+        self.check_files(pod, "the restarted engine reads them")
+
+    def peer_metric(self, metric: str) -> int:
+        text = cluster.http(f"http://{self.peer}:7420/metrics")[1]
+        return int(re.findall(rf"(?m)^onggi_peer_{metric} (\d+)", text)[0])
+
+    def peer_serves_a_pull(self) -> None:
+        """To a pod that has no cache, as if it were on another node."""
+        template = get("deployment/engine")["spec"]["template"]
+        pull = template["spec"]["initContainers"][0]
+        pull["args"] = ["pull", "--json", "llama/current", "/models/ready"]
+        pull["volumeMounts"] = [{"name": "models", "mountPath": "/models"}]
+        template["spec"].update(initContainers=[], containers=[pull], restartPolicy="Never")
+        template["metadata"]["labels"]["app.kubernetes.io/name"] = "pull"
+        job = {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "pull"}}
+        before, sent = self.relay.downloaded, self.peer_metric("sent_bytes_total")
+        kubectl("create -f -", stdin=json.dumps({**job, "spec": {"template": template}}))
+
+        stats = cluster.finish_job("pull")["stats"]
+        sent = self.peer_metric("sent_bytes_total") - sent
+        is_served = stats["read_bytes"] == 0 and sent >= stats["peer_bytes"] > self.size / 2
+        check(is_served, f"the peer sent it {sent} bytes", stats)
+        moved = self.relay.downloaded - before
+        check(moved < self.size / 100, f"{moved} bytes came from the store", self.size)
+
+    def prefetch_warms_the_node(self) -> None:
+        digest = self.push("llama/next", random_build(self.work / "next", 3), "2026.6.0")
+        cluster.apply(self.work / "prefetch", CHECKOUT / "deploy/prefetch")
+        report = cluster.finish_job("onggi-prefetch")
+        check(report["manifests"] == [digest] and report["complete"], "it has the next build", report)
+        check(report["stats"]["read_bytes"] == 0, "the peer read it through", report)
+        # A copy, so that root leaves nothing in the node's cache.
+        cache = shutil.copytree(NODE_CACHE / "shared", self.work / "cache-copy")
+        pulled = run(self.binary, "pull", "--json", "--cache", cache, digest, self.work / "pulled")
+        check(json.loads(pulled)["stats"]["read_bytes"] == 0, "the node's cache holds it", pulled)
+
+    def policy_admits_the_clients(self) -> None:
+        """This cluster enforces no NetworkPolicy, so only its selectors can be checked."""
+
+        def selected(selector: Json) -> set[str]:
+            labels = ",".join(map("=".join, selector["matchLabels"].items()))
+            pods = get(f"pods -l {labels}")["items"]
+            return {pod["metadata"]["labels"]["app.kubernetes.io/name"] for pod in pods}
+
+        policy = get("networkpolicy/onggi-peer")["spec"]
+        found = selected(policy["podSelector"]), selected(policy["ingress"][0]["from"][0]["podSelector"])
+        wanted = {"onggi-peer"}, {"engine", "pull", "onggi-prefetch"}
+        check(found == wanted, "the NetworkPolicy selects the peers and their clients", found)
+
+    def collector_keeps_what_is_named(self) -> None:
+        kubectl("create job gc --from=cronjob/onggi-gc")
+        report = cluster.finish_job("gc")
+        check(report["kept_artifacts"] == 3 and not report["removed"], "it kept all three", report)
+        done = attempt(self.binary, "verify", self.right)
+        check(done.returncode == 0, "the store still holds the build whole", done)
+
+    def no_match_keeps_the_engine_down(self) -> None:
+        self.apply(with_firmware(self.request, "2027.1.0"))
+        pod = cluster.wait_for_pod(
+            "engine",
+            "an init container to fail",
+            lambda it: name(it) not in self.engines and init_status(it).get("lastState"),
+        )
+        code = init_status(pod)["lastState"]["terminated"]["exitCode"]
+        engine = pod["status"]["containerStatuses"][0]
+        never_ran = "waiting" in engine["state"] and not engine.get("containerID")
+        check(code == 1 and never_ran, "with no match, the engine does not start", pod["status"])
+        shown = kubectl(f"describe pod/{name(pod)}")
+        reason = re.search(r"error: no match.*firmware differs \(wanted 2027\.1\.0, found.*", shown)
+        check(reason, "kubectl describe says why", shown)
+        print(reason and reason[0])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    # Not resolved: a virtual environment's python is a link that leads out of it.
+    parser.add_argument("binary", type=lambda it: Path(it).absolute())
+    parser.add_argument("corpus", type=lambda it: Path(it).absolute(), nargs="?")
+    parser.add_argument("python", type=lambda it: Path(it).absolute(), nargs="?")
+    args = parser.parse_args()
+    os.umask(0o022)
+    try:
+        trial = Trial(args.binary, args.corpus, args.python)
+        trial.set_up()
+        trial.peer_turns_ready()
+        trial.first_pod_gets_the_right_build()
+        trial.second_pod_reads_no_payload()
+        trial.init_container_runs_again()
+        trial.peer_serves_a_pull()
+        trial.prefetch_warms_the_node()
+        trial.policy_admits_the_clients()
+        trial.collector_keeps_what_is_named()
+        trial.no_match_keeps_the_engine_down()
+    except Failure as failure:
+        cluster.explain()
+        sys.exit(f"deploy/test/run: {failure}")
+    print("deploy/test/run: passed")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,141 @@
+"""Driving the cluster that scripts/with-kubernetes started."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+Json = dict[str, Any]
+
+CHECKOUT = Path(__file__).resolve().parents[2]
+# Only against hanging: a step takes seconds.
+DEADLINE = 300
+STARTED = time.monotonic()
+
+
+class Failure(Exception):
+    pass
+
+
+def check(holds: object, claim: str, seen: object = "") -> None:
+    if not holds:
+        raise Failure(f"not so: {claim}\n{seen}")
+    print(f"[{time.monotonic() - STARTED:4.0f} s] ok: {claim}")
+
+
+def attempt(*command: str | Path, stdin: str = "") -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        command, input=stdin, capture_output=True, text=True, timeout=3 * DEADLINE, check=False
+    )
+
+
+def run(*command: str | Path, stdin: str = "") -> str:
+    done = attempt(*command, stdin=stdin)
+    if done.returncode:
+        raise Failure(f"{command} exited {done.returncode}\n{done.stdout}{done.stderr}")
+    return done.stdout
+
+
+def kubectl(line: str, *more: str | Path, stdin: str = "") -> str:
+    return run("kubectl", *line.split(), *more, stdin=stdin)
+
+
+def get(what: str) -> Json:
+    found: Json = json.loads(kubectl(f"get -o json {what}"))
+    return found
+
+
+def wait_for(what: str, look: Callable[[], T | None], pause: float = 1) -> T:
+    end = time.monotonic() + DEADLINE
+    while not (found := look()):
+        if time.monotonic() > end:
+            raise Failure(f"timed out waiting for {what}")
+        time.sleep(pause)
+    return found
+
+
+def http(url: str, body: Json | None = None) -> tuple[int, str]:
+    """The status and the body. Status 0 means that nothing answered."""
+    data = None if body is None else json.dumps(body).encode()
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        with opener.open(url, data, timeout=DEADLINE) as answer:
+            return answer.status, answer.read().decode()
+    except urllib.error.HTTPError as refusal:
+        return refusal.code, refusal.read().decode()
+    except OSError as error:
+        return 0, str(error)
+
+
+def name(pod: Json) -> str:
+    return str(pod["metadata"]["name"])
+
+
+def is_ready(pod: Json) -> bool:
+    conditions = pod["status"].get("conditions", [])
+    return any(it["type"] == "Ready" and it["status"] == "True" for it in conditions)
+
+
+def wait_for_pod(app: str, what: str, test: Callable[[Json], object]) -> Json:
+    def look() -> Json | None:
+        pods = get(f"pods -l app.kubernetes.io/name={app}")["items"]
+        return next((pod for pod in pods if test(pod)), None)
+
+    return wait_for(what, look)
+
+
+def report_in(log: str) -> Json:
+    """The JSON object among the lines that onggi printed."""
+    found: Json = json.loads(next(line for line in log.splitlines() if line.startswith("{")))
+    return found
+
+
+def finish_job(job: str) -> Json:
+    """Waits for a Job to complete at its first try, and returns its report."""
+
+    def look() -> Json | None:
+        status: Json = get(f"job/{job}")["status"]
+        return status if status.get("completionTime") or status.get("failed") else None
+
+    status = wait_for(f"the Job {job}", look)
+    log = kubectl(f"logs job/{job}")
+    check(not status.get("failed"), f"the Job {job} completes", log)
+    return report_in(log)
+
+
+def apply(overlay: Path, base: Path, **fields: object) -> None:
+    """Applies `base` through an overlay that names the local images and has `fields`."""
+    overlay.mkdir(exist_ok=True)
+    images = [{"name": it, "newTag": "local"} for it in ("onggi", "onggi-worker", "busybox")]
+    content = {"resources": [os.path.relpath(base, overlay)], "images": images, **fields}
+    (overlay / "kustomization.yaml").write_text(json.dumps(content))
+    kubectl("apply -k", overlay)
+
+
+def kill_sandbox(pod: Json) -> None:
+    """As a reboot would: the kubelet keeps the volumes, and runs the init containers again."""
+    ctr = ("ctr", "-n", "k8s.io")
+    labels = (
+        f'labels."io.kubernetes.pod.uid"=="{pod["metadata"]["uid"]}",'
+        'labels."io.cri-containerd.kind"==sandbox'
+    )
+    (sandbox,) = run(*ctr, "containers", "ls", "-q", labels).split()
+    run(*ctr, "tasks", "kill", "-s", "KILL", sandbox)
+
+
+def explain() -> None:
+    """Prints what the cluster knows about a failure."""
+    for line in (
+        "get pods,jobs -o wide",
+        "get events --field-selector type=Warning",
+        "logs -l app.kubernetes.io/name --all-containers --prefix --ignore-errors --tail 20",
+    ):
+        done = attempt("kubectl", *line.split())
+        print(f"$ kubectl {line}\n{done.stdout}{done.stderr}", file=sys.stderr)

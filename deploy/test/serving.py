@@ -1,0 +1,93 @@
+"""The longer run's engine: examples/worker, held to the tokens of the original build."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+from cluster import CHECKOUT, Failure, Json, check, get, http, is_ready, name, run, wait_for
+
+BATCHES = (
+    ("The capital of France is", "Once upon a time", "def fibonacci(n):", "Water boils at"),
+    ("The largest planet is", "import numpy as", "Dear Sir or Madam,", "Two plus two equals"),
+    ("Kimchi is made from", "SELECT name FROM", "The opposite of cold is", "In the year 1969,"),
+)
+
+PACKAGES = ("numpy", "numpy.libs", "openvino", "packaging", "tokenizers")
+
+# Without these the worker cannot read a source model, so it cannot compile one. The IR reader
+# stays, since it also reads blobs.
+SOURCE_READERS = [
+    f"*{kind}*frontend*" for kind in ("onnx", "tensorflow", "pytorch", "paddle", "jax", "gguf")
+]
+
+ORIGINAL = """
+import json, sys
+sys.path.insert(0, sys.argv.pop(1))
+import run_engine
+for run_engine.PROMPTS in json.load(sys.stdin):
+    run_engine.main()
+"""
+
+PATHS = """
+import os, sys, sysconfig
+print(os.path.realpath(sys.executable), *map(sysconfig.get_path, ("stdlib", "purelib")), sep="\\n")
+"""
+
+
+def lay_out_image(python: Path, root: Path) -> None:
+    """What examples/worker/Dockerfile installs, taken from the corpus's Python."""
+    interpreter, stdlib, packages = map(Path, run(python, "-c", PATHS).splitlines())
+    library = root / "usr/local/lib" / stdlib.name
+    unused = shutil.ignore_patterns("site-packages", "test", "config-*", "*.opt-?.pyc")
+    shutil.copytree(stdlib, library, ignore=unused)
+    unused = shutil.ignore_patterns("tests", "*gpu_plugin*", "*npu_plugin*", *SOURCE_READERS)
+    for package in PACKAGES:
+        shutil.copytree(packages / package, library / "site-packages" / package, ignore=unused)
+
+    files = {"usr/local/bin/python3": interpreter, "app/worker.py": CHECKOUT / "examples/worker/worker.py"}
+    # The shell and tools with which the checks look around.
+    busybox = Path(shutil.which("busybox") or "busybox")
+    files |= {f"bin/{applet}": busybox for applet in ("sh", "id", "find", "sha256sum", "touch")}
+    compiled = [interpreter, *(it for it in library.rglob("*.so*") if it.is_file())]
+    for linked in re.findall(r"(?m)^\t(?:\S+ => )?(/\S+) \(", run("ldd", *compiled)):
+        if not linked.startswith(str(root)):
+            files[linked.lstrip("/")] = Path(linked)
+            # A Python that is moved may look for its own library beside it.
+            if Path(linked).resolve().is_relative_to(stdlib.parent):
+                files[f"usr/local/lib/{Path(linked).name}"] = Path(linked)
+    for inside, source in files.items():
+        (root / inside).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(source, root / inside)
+
+
+def check_warm_up(pod: Json) -> None:
+    """Watches a pod from before its engine listens until it is ready."""
+    url = f"http://{pod['status']['podIP']}:8080/ready"
+    status = wait_for("the worker to listen", lambda: http(url)[0], pause=0.05)
+    was_ready = is_ready(get(f"pod/{name(pod)}"))
+    check(status == 503 and not was_ready, "the pod is not ready while its worker warms up", status)
+
+    def look() -> bool:
+        now = get(f"pod/{name(pod)}")
+        if now["status"]["containerStatuses"][0]["restartCount"]:
+            raise Failure("the worker crashed")
+        return is_ready(now)
+
+    wait_for("the worker to turn ready", look)
+    status, body = http(url)
+    check(status == 200 and json.loads(body)["passes"] == 1, "it has run once when ready", body)
+
+
+def check_tokens(pod: Json, python: Path, build: Path) -> None:
+    served = []
+    for prompts in BATCHES:
+        request = {"prompts": prompts, "new_tokens": 8}
+        status, body = http(f"http://{pod['status']['podIP']}:8080/generate", request)
+        check(status == 200, f"the worker answers {prompts[0]!r} and three more", body)
+        served.append(json.loads(body)["tokens"])
+    script = (python, "-B", "-c", ORIGINAL, CHECKOUT / "benches/corpus", build)
+    lines = run(*script, stdin=json.dumps(BATCHES)).splitlines()
+    original = [json.loads(line)["tokens"] for line in lines]
+    count = sum(len(row) for batch in served for row in batch)
+    check(count == 96 and served == original, "its 96 tokens are the original's", (served, original))
