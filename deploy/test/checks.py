@@ -13,7 +13,18 @@ from pathlib import Path
 
 import cluster
 import serving
-from cluster import CHECKOUT, Failure, Json, attempt, check, get, is_ready, kubectl, name, run
+from cluster import (
+    CHECKOUT,
+    Failure,
+    Json,
+    attempt,
+    check,
+    get,
+    is_ready,
+    kubectl,
+    name,
+    run,
+)
 from network import Dns, Relay
 
 # The network namespace is ours alone, so any port is free.
@@ -30,7 +41,9 @@ def random_build(folder: Path, seed: int) -> Path:
 
 def hashes(folder: Path) -> dict[str, str]:
     files = [path for path in folder.rglob("*") if path.is_file()]
-    return {f"./{it.relative_to(folder)}": hashlib.sha256(it.read_bytes()).hexdigest() for it in files}
+    return {
+        f"./{it.relative_to(folder)}": hashlib.sha256(it.read_bytes()).hexdigest() for it in files
+    }
 
 
 def with_firmware(profile: str, firmware: str) -> str:
@@ -139,7 +152,9 @@ class Trial:
         check(init_status(pod)["restartCount"] == 0, "the init container succeeds at once")
         selection = init_report(pod)["selection"]
         rejected = [(it["manifest"], it["reasons"]) for it in selection["rejected"]]
-        check(rejected == [(self.wrong, ["firmware differs"])], "it rejects the firmware", selection)
+        check(
+            rejected == [(self.wrong, ["firmware differs"])], "it rejects the firmware", selection
+        )
         check(selection["manifest"] == self.right, "it selects the matching build", selection)
         moved = self.relay.downloaded
         check(moved > self.size / 2, f"{moved} bytes came from the store", self.size)
@@ -150,7 +165,8 @@ class Trial:
         check(uid != "0" and not owned, f"the engine runs as UID {uid}, which owns no file", owned)
         self.check_files(pod, "it reads exactly the build's files")
         # Anyone may write to the top of an emptyDir, so there only the mount can refuse.
-        for path in ("/models/new", "/models/ready/new", f"/models/ready/{min(hashes(self.build))}"):
+        ready = Path("/models/ready")
+        for path in (ready.parent / "new", ready / "new", ready / min(hashes(self.build))):
             done = attempt("kubectl", *engine.split(), "touch", path)
             check("Read-only file system" in done.stderr, f"it cannot write {path}", done)
         if self.python:
@@ -170,7 +186,9 @@ class Trial:
         cluster.kill_sandbox(self.first)
 
         def is_back(pod: Json) -> bool:
-            has_run_again = init_status(pod)["containerID"] != init_status(self.first)["containerID"]
+            has_run_again = (
+                init_status(pod)["containerID"] != init_status(self.first)["containerID"]
+            )
             return name(pod) == name(self.first) and has_run_again and is_ready(pod)
 
         pod = cluster.wait_for_pod("engine", "the pod to restart", is_back)
@@ -206,7 +224,9 @@ class Trial:
         digest = self.push("llama/next", random_build(self.work / "next", 3), "2026.6.0")
         cluster.apply(self.work / "prefetch", CHECKOUT / "deploy/prefetch")
         report = cluster.finish_job("onggi-prefetch")
-        check(report["manifests"] == [digest] and report["complete"], "it has the next build", report)
+        check(
+            report["manifests"] == [digest] and report["complete"], "it has the next build", report
+        )
         check(report["stats"]["read_bytes"] == 0, "the peer read it through", report)
         # A copy, so that root leaves nothing in the node's cache.
         cache = shutil.copytree(NODE_CACHE / "shared", self.work / "cache-copy")
@@ -222,7 +242,10 @@ class Trial:
             return {pod["metadata"]["labels"]["app.kubernetes.io/name"] for pod in pods}
 
         policy = get("networkpolicy/onggi-peer")["spec"]
-        found = selected(policy["podSelector"]), selected(policy["ingress"][0]["from"][0]["podSelector"])
+        found = (
+            selected(policy["podSelector"]),
+            selected(policy["ingress"][0]["from"][0]["podSelector"]),
+        )
         wanted = {"onggi-peer"}, {"engine", "pull", "onggi-prefetch"}
         check(found == wanted, "the NetworkPolicy selects the peers and their clients", found)
 

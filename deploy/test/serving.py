@@ -5,7 +5,18 @@ import re
 import shutil
 from pathlib import Path
 
-from cluster import CHECKOUT, Failure, Json, check, get, http, is_ready, name, run, wait_for
+from cluster import (
+    CHECKOUT,
+    Failure,
+    Json,
+    check,
+    get,
+    http,
+    is_ready,
+    name,
+    run,
+    wait_for,
+)
 
 BATCHES = (
     ("The capital of France is", "Once upon a time", "def fibonacci(n):", "Water boils at"),
@@ -45,7 +56,10 @@ def lay_out_image(python: Path, root: Path) -> None:
     for package in PACKAGES:
         shutil.copytree(packages / package, library / "site-packages" / package, ignore=unused)
 
-    files = {"usr/local/bin/python3": interpreter, "app/worker.py": CHECKOUT / "examples/worker/worker.py"}
+    files = {
+        "usr/local/bin/python3": interpreter,
+        "app/worker.py": CHECKOUT / "examples/worker/worker.py",
+    }
     # The shell and tools with which the checks look around.
     busybox = Path(shutil.which("busybox") or "busybox")
     files |= {f"bin/{applet}": busybox for applet in ("sh", "id", "find", "sha256sum", "touch")}
@@ -65,8 +79,9 @@ def check_warm_up(pod: Json) -> None:
     """Watches a pod from before its engine listens until it is ready."""
     url = f"http://{pod['status']['podIP']}:8080/ready"
     status = wait_for("the worker to listen", lambda: http(url)[0], pause=0.05)
-    was_ready = is_ready(get(f"pod/{name(pod)}"))
-    check(status == 503 and not was_ready, "the pod is not ready while its worker warms up", status)
+    # In this order, so that a warm-up that ends between the two looks does no harm.
+    is_early = is_ready(get(f"pod/{name(pod)}")) and http(url)[0] != 200
+    check(status == 503 and not is_early, "the pod is not ready while its worker warms up", status)
 
     def look() -> bool:
         now = get(f"pod/{name(pod)}")
@@ -90,4 +105,6 @@ def check_tokens(pod: Json, python: Path, build: Path) -> None:
     lines = run(*script, stdin=json.dumps(BATCHES)).splitlines()
     original = [json.loads(line)["tokens"] for line in lines]
     count = sum(len(row) for batch in served for row in batch)
-    check(count == 96 and served == original, "its 96 tokens are the original's", (served, original))
+    check(
+        count == 96 and served == original, "its 96 tokens are the original's", (served, original)
+    )

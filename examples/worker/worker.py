@@ -43,8 +43,10 @@ class Engine:
         if not 1 <= len(prompts) <= self.batch:
             raise ValueError(f"send 1 to {self.batch} prompts")
         rows = [list(self.tokenizer.encode(prompt).ids) for prompt in prompts]
-        if count < 1 or not all(0 < len(row) <= self.sequence - count for row in rows):
-            raise ValueError(f"a prompt and its new tokens need 1 each, and {self.sequence} at most")
+        if count < 1 or not all(rows):
+            raise ValueError("send no empty prompt, and ask for at least one token")
+        if max(map(len, rows)) + count > self.sequence:
+            raise ValueError(f"a prompt and its new tokens must fit in {self.sequence} tokens")
         rows += [[0] for _ in range(self.batch - len(rows))]
         with self.turn:
             for _ in range(count):

@@ -4,6 +4,7 @@ mod destination;
 mod folder_store;
 mod pods;
 mod profiles;
+mod readme;
 mod reuse;
 mod s3;
 mod selection;
