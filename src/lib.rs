@@ -20,6 +20,8 @@ mod profile;
 #[cfg(test)]
 mod properties;
 mod push;
+#[cfg(test)]
+mod simulation;
 mod store;
 mod text;
 mod tree;

@@ -1,0 +1,134 @@
+//! A seeded simulation of writers, readers and collectors on one faulty store. docs/gc.md says what
+//! it covers and how to run more of it.
+
+mod bucket;
+mod cast;
+mod commands;
+mod oracle;
+mod schedule;
+mod weather;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use self::cast::Theme;
+use self::commands::Fixtures;
+use self::oracle::Violation;
+use self::schedule::{Played, Tally, play, theme_of};
+use crate::store::Step;
+
+/// Set it to a range such as `0..100000` to run those seeds instead of the usual ones.
+const SEEDS_VARIABLE: &str = "SIMULATION_SEEDS";
+const USUAL_SEEDS: Range<u64> = 0..2000;
+/// Among these, some schedule must show the loss that a step prevents.
+const SEARCHED_SEEDS: Range<u64> = 0..40_000;
+
+struct Simulation(Arc<Fixtures>);
+
+/// On a runtime of its own, so that nothing carries over from one schedule to the next.
+fn with_paused_time<T>(work: impl Future<Output = T>) -> T {
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    let runtime = runtime.enable_time().start_paused(true).build().unwrap();
+    tokio::task::LocalSet::new().block_on(&runtime, work)
+}
+
+impl Simulation {
+    fn new() -> Self {
+        Self(Arc::new(with_paused_time(Fixtures::new())))
+    }
+
+    fn play(&self, seed: u64, omitted: Option<Step>) -> Played {
+        with_paused_time(play(self.0.clone(), seed, omitted))
+    }
+}
+
+fn chosen_seeds() -> Option<Range<u64>> {
+    let text = std::env::var(SEEDS_VARIABLE).ok()?;
+    let range = text.split_once("..").and_then(|(a, b)| Some(a.parse().ok()?..b.parse().ok()?));
+    Some(range.expect("seeds are given as a range such as 0..100000"))
+}
+
+#[test]
+fn the_invariants_hold_in_every_schedule() {
+    let (simulation, mut total) = (Simulation::new(), Tally::new());
+    for seed in chosen_seeds().unwrap_or(USUAL_SEEDS) {
+        let Played { verdict, trace, tally } = simulation.play(seed, None);
+        if let Err(violation) = verdict {
+            let replay = format!("{SEEDS_VARIABLE}={seed}..{}", seed + 1);
+            panic!("{}\n{violation}\nreplay it with {replay}", trace.join("\n"));
+        }
+        *total.entry("trace lines".into()).or_default() += trace.len();
+        tally.into_iter().for_each(|(what, count)| *total.entry(what).or_default() += count);
+    }
+    println!("{total:#?}");
+    if chosen_seeds().is_none() {
+        let commands = ["Push", "Tag", "Remove", "CopyIn", "CopyOut", "Prepare", "Collect"];
+        let others = ["packs repacked", "LostReply", "LandsLate", "Killed", "clock jumps"];
+        for what in commands.map(|it| format!("{it} ok")).into_iter().chain(others.map(Into::into))
+        {
+            assert!(total.get(&what) > Some(&50), "too few of: {what}");
+        }
+    }
+}
+
+#[test]
+fn a_seed_replays_call_for_call() {
+    let (first, second) = (Simulation::new(), Simulation::new());
+    for seed in 0..24 {
+        let trace = first.play(seed, None).trace;
+        assert_eq!(trace, second.play(seed, None).trace, "seed {seed}");
+        assert_ne!(trace, second.play(seed + 24, None).trace);
+    }
+}
+
+fn finds_a_loss_without(step: Step, theme: Theme) {
+    let simulation = Simulation::new();
+    let loss = |seed| match simulation.play(seed, Some(step)).verdict {
+        Err(Violation::Loss(what)) => Some((seed, what)),
+        _ => None,
+    };
+    let found = SEARCHED_SEEDS.filter(|&seed| theme_of(seed) == theme).find_map(loss);
+    let (seed, what) = found.expect("no schedule needs this step");
+    println!("without {step:?}, seed {seed}: {what}");
+    simulation.play(seed, None).verdict.expect("the step prevents this loss");
+}
+
+macro_rules! omissions {
+    ($($test:ident: $step:ident in $theme:ident,)+) => {
+        $(#[test]
+        fn $test() {
+            finds_a_loss_without(Step::$step, Theme::$theme);
+        })+
+
+        /// Does not compile while a step has no test.
+        const _: fn(Step) = |step| match step {
+            $(Step::$step)|+ => {}
+        };
+    };
+}
+
+mod loses_without {
+    use super::*;
+
+    omissions! {
+        reading_marks_before_the_seal: ReadMarksBeforeSeal in Reuse,
+        confirming_keys_before_the_seal: ConfirmKeysBeforeSeal in Reuse,
+        reading_marks_after_the_seal: ReadMarksAfterSeal in Sealing,
+        confirming_the_entry: ConfirmEntryAfterSeal in Sealing,
+        taking_a_lease: TakeLease in Reading,
+        listing_records_again: ListRecordsAgain in Reading,
+        marking_an_unsealed_entry: MarkUnsealedEntry in Sealing,
+        looking_for_the_seal_again: LookForSealAfterMarking in Sealing,
+        marking_data: MarkData in Reuse,
+        looking_again_after_marking: LookAfterMarkingData in Reuse,
+        unsealed_entries_as_roots: RootUnsealedEntries in Reuse,
+        firm_versions: SupersedeOnlyByFirmVersions in Sealing,
+        an_unmarked_keeper: KeepAnUnmarkedRecord in Reuse,
+        a_whole_keeper: KeepAWholeRecord in Reuse,
+        heeding_leases: HeedLeases in Reading,
+        allowing_for_late_seals: AllowForLateSeals in Reading,
+        holding_deleted_entries: HoldDeletedEntriesForReaders in Sealing,
+        keeping_its_mark: KeepMarkUntilKeysAreAbsent in Reuse,
+        leaving_others_marks: LeaveOthersMarks in Reuse,
+    }
+}
