@@ -17,6 +17,7 @@ mod kernel;
 pub mod net;
 mod sandbox;
 mod scene;
+pub mod store;
 mod tree;
 
 pub use data::{profile, random, weights};
