@@ -18,13 +18,16 @@ pub enum Theme {
     Crowd,
     /// A writer reuses garbage while it is being collected.
     Reuse,
+    /// A writer makes a second record of an artifact whose first is being collected.
+    Duplicate,
     /// A writer seals an entry that collectors take for abandoned.
     Sealing,
     /// A reader's artifact is replaced, removed or repacked.
     Reading,
 }
 
-pub const THEMES: [Theme; 4] = [Theme::Crowd, Theme::Reuse, Theme::Sealing, Theme::Reading];
+pub const THEMES: [Theme; 5] =
+    [Theme::Crowd, Theme::Reuse, Theme::Duplicate, Theme::Sealing, Theme::Reading];
 
 /// A verb, and text that the key holds.
 pub type Calls = (&'static str, &'static str);
@@ -69,6 +72,8 @@ const COLLECTOR_STOPS: &[Stop] = &[
 pub struct Actor {
     pub commands: Vec<Command>,
     pub stops: Vec<Stop>,
+    /// Calls that are likely to go wrong.
+    pub weak_spot: Option<Calls>,
     /// Without a lease, an actor is as exposed as one that was paused until its lease expired.
     pub may_lease: bool,
 }
@@ -82,6 +87,7 @@ pub fn cast(theme: Theme, random: &mut StdRng) -> (Vec<Actor>, usize) {
     let actor = |random: &mut StdRng, commands, stops: &[Stop], stop_share, lease_share| Actor {
         commands,
         stops: stops.iter().copied().filter(|_| random.random_bool(stop_share)).collect(),
+        weak_spot: None,
         may_lease: random.random_bool(lease_share),
     };
     let mut actors = Vec::new();
@@ -97,15 +103,22 @@ pub fn cast(theme: Theme, random: &mut StdRng) -> (Vec<Actor>, usize) {
             }
         }
         Theme::Reuse => {
-            let tag = Command::Tag(Target::Tree(2), "c");
-            let write =
-                pick(random, &[Command::Push(2, Some("c")), tag, tag, Command::CopyIn("a")]);
+            let (tag, push) =
+                (Command::Tag(Target::Tree(2), "c"), |it| Command::Push(it, Some("c")));
+            let write = pick(random, &[tag, push(2), push(3), Command::CopyIn("a")]);
             let stops = [BEFORE_RECORD, BEFORE_ENTRY, BEFORE_SEAL];
-            actors.push(actor(random, vec![write], &stops, 0.4, 0.2));
+            actors.push(actor(random, vec![write], &stops, 0.5, 0.2));
             let stops = [BEFORE_MARK, BEFORE_DELETING_RECORD, BEFORE_DELETING_PACK];
-            actors.push(actor(random, vec![COLLECT_ALL], &stops, 0.6, 0.5));
+            let mut first = actor(random, vec![COLLECT_ALL], &stops, 0.5, 0.5);
+            first.weak_spot = pick(random, &[None, None, Some(("delete", "records/"))]);
             let second = any_collection(random);
-            actors.push(actor(random, vec![second], &stops, 0.2, 0.5));
+            actors.extend([first, actor(random, vec![second], &stops, 0.2, 0.5)]);
+        }
+        Theme::Duplicate => {
+            let write = pick(random, &[Command::CopyIn("a"), Command::Push(2, Some("c"))]);
+            actors.push(actor(random, vec![write], &[BEFORE_RECORD], 0.2, 0.5));
+            actors.push(actor(random, vec![COLLECT_ALL], &[BEFORE_DELETING_RECORD], 1.0, 0.5));
+            actors.push(actor(random, vec![COLLECT_ALL], COLLECTOR_STOPS, 0.1, 0.5));
         }
         Theme::Sealing => {
             start = 0;
@@ -117,9 +130,9 @@ pub fn cast(theme: Theme, random: &mut StdRng) -> (Vec<Actor>, usize) {
                 collector.stops.push(BEFORE_DELETING_ENTRY);
                 actors.push(collector);
             }
-            if random.random_bool(0.6) {
+            if random.random_bool(0.7) {
                 let read = Command::Prepare(Target::Ref("a"));
-                actors.push(actor(random, vec![read], READER_STOPS, 0.5, 1.0));
+                actors.push(actor(random, vec![read], READER_STOPS, 0.7, 1.0));
             }
         }
         Theme::Reading => {
@@ -127,7 +140,7 @@ pub fn cast(theme: Theme, random: &mut StdRng) -> (Vec<Actor>, usize) {
             let read = pick(random, &[read, Command::Prepare(Target::Ref(name))]);
             actors.push(actor(random, vec![read], READER_STOPS, 0.7, 1.0));
             let write = pick(random, &[Command::Remove(name), Command::Push(3, Some(name))]);
-            actors.push(actor(random, vec![write], &[BEFORE_SEAL], 0.6, 0.3));
+            actors.push(actor(random, vec![write], &[BEFORE_SEAL], 0.8, 0.3));
             actors.push(actor(random, vec![COLLECT_ALL; 2], COLLECTOR_STOPS, 0.15, 0.5));
         }
     }

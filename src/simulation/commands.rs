@@ -22,7 +22,7 @@ use crate::tree::{ScanOptions, SourceTree, scan};
 use crate::{copy, destination, gc, profile, push};
 
 /// The pieces that each tree is made of. They overlap, so that packs are shared and partly dead.
-const TREES: [&[u8]; 4] = [&[0, 1, 2], &[0, 3], &[1, 4], &[5]];
+const TREES: [&[u8]; 5] = [&[0, 1, 2], &[0, 3], &[1, 4], &[4, 5], &[0, 1, 2, 3, 4, 5, 6, 7, 8, 9]];
 pub const TREE_COUNT: usize = TREES.len();
 pub const REFS: [&str; 3] = ["a", "b", "c"];
 
@@ -93,9 +93,11 @@ impl Fixtures {
 
         let ctx = Context::seeded(u64::MAX);
         let store = direct(&fixtures.archive, &ctx).await;
-        for (tree, name) in [Some("b"), Some("c"), Some("a"), None].into_iter().enumerate() {
+        // The largest first, so that a copy from here has larger packs than a push would make.
+        let names = [Some("b"), Some("c"), Some("a"), None, None];
+        for (tree, name) in names.into_iter().enumerate().rev() {
             let digest = fixtures.push(&store, tree, name).await.unwrap();
-            fixtures.digests.push(digest);
+            fixtures.digests.insert(0, digest);
         }
         ctx.finish().await;
 

@@ -21,7 +21,7 @@ use crate::store::Step;
 const SEEDS_VARIABLE: &str = "SIMULATION_SEEDS";
 const USUAL_SEEDS: Range<u64> = 0..2000;
 /// Among these, some schedule must show the loss that a step prevents.
-const SEARCHED_SEEDS: Range<u64> = 0..40_000;
+const SEARCHED_SEEDS: Range<u64> = 0..60_000;
 
 struct Simulation(Arc<Fixtures>);
 
@@ -123,7 +123,7 @@ mod loses_without {
         looking_again_after_marking: LookAfterMarkingData in Reuse,
         unsealed_entries_as_roots: RootUnsealedEntries in Reuse,
         firm_versions: SupersedeOnlyByFirmVersions in Sealing,
-        an_unmarked_keeper: KeepAnUnmarkedRecord in Reuse,
+        an_unmarked_keeper: KeepAnUnmarkedRecord in Duplicate,
         a_whole_keeper: KeepAWholeRecord in Reuse,
         heeding_leases: HeedLeases in Reading,
         allowing_for_late_seals: AllowForLateSeals in Reading,

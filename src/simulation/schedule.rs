@@ -155,7 +155,7 @@ impl Schedule {
     }
 
     async fn run_alone(&mut self, commands: Vec<Command>) -> Result<(), Violation> {
-        self.actors.push(Actor { commands, stops: Vec::new(), may_lease: true });
+        self.actors.push(Actor { commands, stops: Vec::new(), weak_spot: None, may_lease: true });
         self.run().await
     }
 
@@ -233,6 +233,7 @@ impl Schedule {
         }
         self.turn = (!ready.is_empty()).then(|| pick(&mut self.random, &ready));
         let Some(actor) = self.turn else { return Ok(()) };
+        sleep(self.weather.lull).await;
         if let Some(seconds) = self.weather.jump(&mut self.random) {
             self.trace.push(format!("the clock jumps by {seconds} s"));
             self.count("clock jumps".into());
@@ -282,7 +283,9 @@ impl Schedule {
     fn serve(&mut self, at: usize) -> Result<(), Violation> {
         let Pending { process, request, .. } = &self.pending[at];
         let (process, is_awaited) = (*process, self.pending[at].is_awaited());
-        let fault = self.weather.fault(&mut self.random, request).filter(|_| is_awaited);
+        let weak_spot = self.actors[self.processes[process].actor].weak_spot;
+        let is_weak = weak_spot.is_some_and(|calls| is_one_of(calls, request));
+        let fault = self.weather.fault(&mut self.random, request, is_weak).filter(|_| is_awaited);
         let (verb, key) = request.verb_and_key();
         let note = match fault {
             Some(fault) => format!(" {fault:?}"),

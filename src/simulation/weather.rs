@@ -30,6 +30,8 @@ pub enum Fault {
 pub struct Weather {
     /// How long a call takes.
     pub tick: Duration,
+    /// The time that passes when the turn goes to another actor.
+    pub lull: Duration,
     /// The chance that an actor is paused before a call that is none of its stops.
     pub restlessness: f64,
     fault_rate: f64,
@@ -46,6 +48,7 @@ impl Weather {
     pub fn new(random: &mut StdRng) -> Self {
         Self {
             tick: Duration::from_millis(pick(random, &[1, 1, 100])),
+            lull: Duration::from_secs(pick(random, &[0, 1])),
             restlessness: pick(random, &[0.0, 0.0, 0.02, 0.3]),
             fault_rate: pick(random, &[0.0, 0.002, 0.02]),
             jump_rate: pick(random, &[0.0, 0.0, 0.1]),
@@ -63,13 +66,14 @@ impl Weather {
         self.jumped_seconds = 365 * 24 * 3600;
     }
 
-    pub fn fault(&self, random: &mut StdRng, request: &Request) -> Option<Fault> {
+    pub fn fault(&self, random: &mut StdRng, request: &Request, is_weak: bool) -> Option<Fault> {
         use Fault::*;
         let (rate, faults): (_, &[Fault]) = match request.is_write() {
             true => (5.0, &[Refused, LostReply, LandsLate, LandsAfterGivingUp, Cancelled, Killed]),
             false => (0.5, &[Refused, Refused, Refused, Refused, Cancelled, Killed]),
         };
-        random.random_bool(rate * self.fault_rate).then(|| pick(random, faults))
+        let chance = if is_weak { 0.7 } else { rate * self.fault_rate };
+        random.random_bool(chance).then(|| pick(random, faults))
     }
 
     /// Perhaps sets the store's clock forward or back, and returns by how many seconds.

@@ -285,7 +285,11 @@ fn an_unreadable_root_stops_gc_and_either_way_out_works() {
         let record = objects(&sandbox, "records").remove(0);
         push_new(&sandbox, "garbage", 2, 20 * KIB);
         sandbox.run("rm-ref garbage").ok();
-        if is_missing { fs::remove_file(&record).unwrap() } else { flip_middle_byte(&record) }
+        if is_missing {
+            fs::remove_file(&record).unwrap()
+        } else {
+            flip_middle_byte(&record)
+        }
 
         let before = snapshot(&sandbox.path("store"));
         sandbox.run("gc --json --grace 0s").fails("corrupt").says("--repair").says("rm-ref model");
@@ -293,7 +297,10 @@ fn an_unreadable_root_stops_gc_and_either_way_out_works() {
         sandbox.run(way_out).ok();
         let kept = usize::from(way_out.starts_with("push"));
         assert_eq!(collect(&sandbox, "--grace 0s")["kept_artifacts"], kept);
-        assert_eq!([objects(&sandbox, "records").len(), objects(&sandbox, "packs").len()], [kept; 2]);
+        assert_eq!(
+            [objects(&sandbox, "records").len(), objects(&sandbox, "packs").len()],
+            [kept; 2]
+        );
     }
 }
 

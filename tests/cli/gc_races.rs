@@ -128,14 +128,18 @@ impl Race {
 
     /// What stays referenced always arrives. Anything else arrives or leaves nothing.
     fn read(&self) {
-        let name = if self.roll(2) == 0 { "steady".into() } else { format!("w{}", self.roll(WRITERS)) };
+        let name =
+            if self.roll(2) == 0 { "steady".into() } else { format!("w{}", self.roll(WRITERS)) };
         let dest = format!("out/{}", self.roll(u64::MAX));
         let line = format!("prepare --no-sync --request profile.json --dir {dest} {name}");
         match self.run(&line) {
             Some(outcome) if outcome.code == 0 || name == "steady" => {
                 let found = &outcome.ok().json()["selection"]["manifest"];
                 let tree = self.digests.iter().position(|digest| found == digest).unwrap();
-                assert_same_tree(&self.sandbox.path(format!("tree{tree}")), &self.sandbox.path(dest));
+                assert_same_tree(
+                    &self.sandbox.path(format!("tree{tree}")),
+                    &self.sandbox.path(dest),
+                );
             }
             Some(outcome) => assert!(!self.sandbox.exists(dest), "{}", outcome.exits(1)),
             None => {}

@@ -55,7 +55,10 @@ fn a_ref_of_the_longest_name_comes_back_after_being_collected() {
     sandbox.write("src/file", "content");
     let digest = sandbox.run(&format!("push --ref {name} src")).digest();
     sandbox.run(&format!("rm-ref {name}")).ok();
-    assert_eq!(sandbox.run("gc --json --grace 0s").ok().json()["removed"][0]["refs"], json!([name]));
+    assert_eq!(
+        sandbox.run("gc --json --grace 0s").ok().json()["removed"][0]["refs"],
+        json!([name])
+    );
     assert_eq!(refs(&sandbox), []);
     sandbox.run(&format!("push --ref {name} src")).ok();
     sandbox.run("gc --grace 0s").ok();

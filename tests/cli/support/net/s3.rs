@@ -14,6 +14,7 @@ use md5::{Digest, Md5};
 use parking_lot::Mutex;
 use s3s::access::{S3Access, S3AccessContext};
 use s3s::auth::{S3Auth, SecretKey};
+use s3s::config::{S3Config, StaticConfigProvider};
 use s3s::dto::*;
 use s3s::service::{S3Service, S3ServiceBuilder};
 use s3s::{S3Request, S3Response, S3Result, s3_error};
@@ -62,6 +63,10 @@ impl S3 {
             ahead: Duration::ZERO,
         })));
         let mut service = S3ServiceBuilder::new(state.clone());
+        // Clients sign by the `Date` that they last saw, and `s3s` knows only the real time.
+        let mut config = S3Config::default();
+        config.presigned_url_max_skew_time_secs = u32::MAX;
+        service.set_config(Arc::new(StaticConfigProvider::new(Arc::new(config))));
         service.set_auth(state.clone());
         service.set_access(state.clone());
         let (service, handle) = (service.build(), state.clone());
