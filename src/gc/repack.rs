@@ -80,6 +80,19 @@ pub async fn run(store: &Arc<Store>, snapshot: &Snapshot, repacks: &[Repack]) ->
     }
     // Against other collectors only: it is released before this one looks again.
     let lease = store.lease(Vec::new()).await?;
+    let repacked = rewrite(store, snapshot, repacks).await;
+    lease.release().await;
+    match repacked {
+        // A full store is what people run gc for, and deleting needs next to no room.
+        Err(error) if error.kind == Kind::NoSpace => {
+            tracing::warn!("not repacking: {}; run gc again once there is room", error.cause);
+            Ok(Repacked { packs: 0, written_bytes: store.ctx().traffic.written.get() })
+        }
+        repacked => repacked,
+    }
+}
+
+async fn rewrite(store: &Arc<Store>, snapshot: &Snapshot, repacks: &[Repack]) -> Result<Repacked> {
     let entries = snapshot.index.values().flat_map(|entries| entries.iter());
     let origins: BTreeMap<PackId, Origin> = entries.map(|e| (e.pack, e.origin)).collect();
     let sizes = repacks.iter().map(|repack| u64::from(repack.pack.size));
@@ -105,7 +118,6 @@ pub async fn run(store: &Arc<Store>, snapshot: &Snapshot, repacks: &[Repack]) ->
     let rewrites: Vec<_> =
         records.into_iter().map(|key| rewrite_record(store, key, &successors)).collect();
     let record_bytes: Vec<u64> = stream::iter(rewrites).buffered(at_once).try_collect().await?;
-    lease.release().await;
 
     let pack_bytes = successors.values().flatten().map(|pack| u64::from(pack.size));
     Ok(Repacked { packs: successors.len(), written_bytes: pack_bytes.chain(record_bytes).sum() })

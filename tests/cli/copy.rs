@@ -91,6 +91,15 @@ fn a_copy_survives_a_repack_of_its_source() {
 }
 
 #[test]
+fn a_copy_by_digest_has_no_ref_and_says_so() {
+    let sandbox = Sandbox::new();
+    let digest = push_new(&sandbox, "model", 1, 20 * KIB);
+    sandbox.run(&format!("copy --to other {digest}")).ok().says("grace period");
+    assert_eq!(sandbox.run("ls --json --store other").ok().json()["refs"], json!([]));
+    assert_pulls(&sandbox, &format!("--store other {digest}"), "model");
+}
+
+#[test]
 fn damage_does_not_travel() {
     let sandbox = Sandbox::new();
     push_new(&sandbox, "model", 1, 300 * KIB);

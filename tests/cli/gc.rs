@@ -332,6 +332,20 @@ fn a_damaged_pack_is_not_repacked() {
 }
 
 #[test]
+fn a_store_too_full_to_repack_is_still_collected() {
+    let (sandbox, s3, proxy) = on_s3();
+    leave_half_dead_packs(&sandbox);
+    push_new(&sandbox, "garbage", 2, MIB);
+    sandbox.run("rm-ref garbage").ok();
+    let before = s3.stored_bytes();
+    proxy.inject(ALWAYS, Request::is_pack_write, Fault::Refuse(507, "XMinioStorageFull"));
+    let gc = sandbox.command("gc --grace 0s").env("ONGGI_STORE", proxy.store());
+    gc.run().ok().says("not repacking");
+    assert!(s3.stored_bytes() < before - 600 * KIB as u64);
+    assert_pulls(&sandbox, "part", "part");
+}
+
+#[test]
 fn the_index_is_merged_and_rebuilt() {
     let sandbox = Sandbox::new();
     for seed in 0..3 {

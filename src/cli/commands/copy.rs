@@ -31,6 +31,10 @@ impl Copy {
         let to = Store::open_or_create(connect(&location, false, &invocation.ctx).await?).await?;
         let copied = copy(&from, &to, &self.candidates).await?;
 
+        for artifact in copied.iter().filter(|artifact| artifact.refs.is_empty()) {
+            let digest = artifact.manifest;
+            tracing::warn!("{digest} has no ref there, so it lasts only for gc's grace period");
+        }
         let report = &invocation.report;
         report.set("artifacts", &copied);
         invocation.report_stats(
