@@ -25,7 +25,7 @@ def medium_gigabytes(largest: float) -> float:
 def disk_needed(cases: list[str], gigabytes: float) -> float:
     """GB at the fullest moment. `large` holds the store and two trees while it switches."""
     medium = medium_gigabytes(gigabytes)
-    growing = {"large": 2.7 * gigabytes, "fuller": gigabytes, "distant": 3.7 * medium}
+    growing = {"large": 2.7 * gigabytes, "fuller": gigabytes / 2 + 1, "distant": 3.7 * medium}
     growing["scale"] = 2.7 * medium
     return max((growing.get(name, 8) for name in cases), default=0) + 2
 
@@ -79,7 +79,7 @@ def scale(bench: Bench, result: Result) -> None:
 
 def fuller(bench: Bench, result: Result) -> None:
     """Push a new build to a store with one unrelated build, then to one with ten."""
-    each, peaks = bench.gigabytes / 10, []
+    each, peaks = bench.gigabytes / 20, []
     with network.minio(bench):
         for held in range(1, 11):
             filler = trees.large(bench.corpus, bench.scratch / "filler", each, seed=held)

@@ -70,7 +70,7 @@ def archivers(bench: Bench, result: Result) -> None:
     """One upload and one download by each tool that deduplicates and verifies."""
     tree = Tree(bench.corpus / WANTED)
     with network.minio(bench):
-        restic, casync = Restic(bench, "restic", "auto"), Casync(bench, "casync", 64)
+        restic, casync = Restic(bench, "restic"), Casync(bench, "casync", 64)
         commands = {
             "onggi": (tools.push(bench, tree.folder, WANTED), tools.pull(bench, WANTED)),
             "restic": (restic.put(tree.folder), restic.get(tree.folder)),
@@ -86,7 +86,7 @@ def archivers(bench: Bench, result: Result) -> None:
 def size_in_archivers(bench: Bench, prefix: str, sources: list[Tree]) -> str:
     """What restic and casync store, the latter at the better of two chunk sizes."""
     casyncs = [Casync(bench, f"casync-{kib}", kib) for kib in (16, 64)]
-    stores: list[Restic | Casync] = [Restic(bench, prefix, "max"), *casyncs]
+    stores: list[Restic | Casync] = [Restic(bench, prefix), *casyncs]
 
     def fill(store: Restic | Casync) -> None:
         for tree in sources:
@@ -101,7 +101,10 @@ def size_in_archivers(bench: Bench, prefix: str, sources: list[Tree]) -> str:
     in_restic, in_casync = stored_bytes(bench, prefix) / MB, best.size() / MB
     for casync in casyncs:
         remove(casync.root)
-    return f"restic {in_restic:,.0f} MB; casync {in_casync:,.0f} MB (`{best.settings}`)"
+    return (
+        f"restic {in_restic:,.0f} MB (`{stores[0].settings}`); "
+        f"casync {in_casync:,.0f} MB (`{best.settings}`)"
+    )
 
 
 def sizes(bench: Bench, result: Result) -> None:

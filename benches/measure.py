@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -17,6 +18,9 @@ Command = Sequence[str | Path]
 
 LONG_CASE_ROUNDS = 3
 HUNG_AFTER_SECONDS = 1800
+
+# The process groups of the commands under way, on any thread.
+running: set[int] = set()
 
 
 class Failure(Exception):
@@ -45,6 +49,18 @@ def remove(folder: Path) -> None:
         shutil.rmtree(folder)
 
 
+def kill(group: int) -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(group, signal.SIGKILL)
+
+
+def stop(signal_number: int, _frame: object) -> None:
+    """Leave by exception, which is what stops the server and removes the scratch folder."""
+    for group in list(running):
+        kill(group)
+    sys.exit(128 + signal_number)
+
+
 def execute(command: Command, environment: dict[str, str] | None = None) -> str:
     """Run a command to its end and return what it printed."""
     words = [str(word) for word in command]
@@ -57,13 +73,15 @@ def execute(command: Command, environment: dict[str, str] | None = None) -> str:
         stderr=subprocess.PIPE,
         start_new_session=True,
     ) as process:
+        running.add(process.pid)
         try:
             output, errors = process.communicate(timeout=HUNG_AFTER_SECONDS)
         except subprocess.TimeoutExpired:
             raise Failure(f"{shlex.join(words)} hung") from None
         finally:
+            running.discard(process.pid)
             if process.returncode is None:
-                os.killpg(process.pid, signal.SIGKILL)
+                kill(process.pid)
     if process.returncode:
         said = (errors or output)[-2000:]
         raise Failure(f"{shlex.join(words)} exited with {process.returncode}:\n{said}")
@@ -85,6 +103,7 @@ class Bench:
     scratch: Path
     rounds: int
     gigabytes: float
+    restic_compression: str
     # Nothing of the caller's reaches the commands: no credentials, proxies or configuration.
     environment: dict[str, str] = field(default_factory=dict)
     # How many times each byte crosses the loopback: twice through a proxy.

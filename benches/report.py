@@ -33,12 +33,14 @@ def targets(measured: Ratio | Figure, unit: str) -> list[str]:
 
 
 def ratio_row(ratio: Ratio) -> list[str]:
+    near_limit = round(ratio.value, 2) in (ratio.required, ratio.aim)
+    digits = 3 if near_limit or ratio.value < 0.1 else 2
     spread = f"{min(ratio.by_round):.2f}–{max(ratio.by_round):.2f}"
     return [
         f"{ratio.work}, {ratio.durability}" if ratio.durability else ratio.work,
         f"{number(ratio.our_seconds)} s",
         f"{number(ratio.their_seconds)} s, {ratio.against}",
-        f"**{ratio.value:.{3 if ratio.value < 0.2 else 2}f}x**",
+        f"**{ratio.value:.{digits}f}x**",
         spread if len(ratio.by_round) > 1 else "one run",
         *targets(ratio, "x"),
     ]

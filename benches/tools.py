@@ -137,9 +137,9 @@ def cp(bench: Bench, tree: Tree) -> Contender:
 class Restic:
     """A new repository on the server."""
 
-    def __init__(self, bench: Bench, prefix: str, compression: str) -> None:
+    def __init__(self, bench: Bench, prefix: str) -> None:
         self.bench = bench
-        self.settings = f"--compression {compression}"
+        self.settings = f"--compression {bench.restic_compression}"
         repository = f"s3:{bench.environment['AWS_ENDPOINT_URL']}/{BUCKET}/{prefix}"
         self.words = ["restic", "-q", "--repo", repository, "--insecure-no-password"]
         bench.run([*self.words, "init"])
