@@ -86,7 +86,8 @@ impl Report {
         }
         let code = match (outcome, written) {
             (Err(error), _) => {
-                self.console.say(&format!("error: {}", shown(&error)));
+                let prefix = if error.kind == Kind::Cancelled { "" } else { "error: " };
+                self.console.say(&format!("{prefix}{}", shown(&error)));
                 signal.map_or(if error.kind == Kind::InvalidInput { 2 } else { 1 }, |n| 128 + n)
             }
             // Whoever closed the pipe, such as `head`, has read what it wanted.

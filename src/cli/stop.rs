@@ -44,7 +44,7 @@ pub async fn supervise(invocation: &Arc<Invocation>, command: Command) -> u8 {
         biased;
         outcome = command.run(invocation, signalled.clone().map(drop).boxed()) => {
             match signalled.peek().filter(|_| winds_down) {
-                Some(&number) => (Err(cancelled(number)), Some(number)),
+                Some(&number) => (Err(Error { hint: None, ..cancelled(number) }), Some(number)),
                 None => (outcome, None),
             }
         }

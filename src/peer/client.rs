@@ -21,6 +21,8 @@ use crate::digest::{Checksum, StreamId};
 use crate::format::pack::{PackId, PackedFrame};
 
 const RESOLVE_TIMEOUT: Duration = Duration::from_secs(3);
+/// Whole streams are too few in a small model to be spread evenly over the peers.
+const PART_BYTES: u32 = 4 << 20;
 /// In a large fleet, the store is nearer than the next peer after this many.
 const MOST_ASKED: usize = 16;
 /// Once failing peers have cost this much, only those that have answered before are asked.
@@ -76,7 +78,8 @@ impl Peers {
         let started = async move {
             let (found, receiver) = mpsc::channel(1);
             let task = Task::spawn(async move {
-                for batch in frames.chunks(MAX_FRAMES) {
+                let parts = frames.chunk_by(|a, b| part_of(a) == part_of(b));
+                for batch in parts.flat_map(|part| part.chunks(MAX_FRAMES)) {
                     peers.gather(Request { pack, frames: batch.to_vec() }, &found).await;
                 }
             });
@@ -90,7 +93,8 @@ impl Peers {
     async fn gather(&self, mut request: Request, found: &mpsc::Sender<(PackedFrame, Bytes)>) {
         let peers = self.peers.get_or_init(|| self.resolve()).await;
         let mut order: Vec<_> = peers.iter().collect();
-        order.sort_by_cached_key(|peer| rank(request.pack.stream, peer.address));
+        let part = request.frames.first().map_or(0, part_of);
+        order.sort_by_cached_key(|peer| rank(request.pack.stream, part, peer.address));
         for peer in order.into_iter().filter(|peer| self.is_worth_asking(peer)).take(MOST_ASKED) {
             let started = Instant::now();
             let mut given = Vec::new();
@@ -157,8 +161,12 @@ impl Peers {
     }
 }
 
+fn part_of(packed: &PackedFrame) -> u32 {
+    packed.frame.offset / PART_BYTES
+}
+
 /// Rendezvous hashing: the lowest rank is asked first. Clients of every release must agree on it,
 /// or a fleet in mid-upgrade reads the store twice.
-pub(super) fn rank(stream: StreamId, address: SocketAddr) -> Checksum {
-    Checksum::of(format!("{stream} {address}").as_bytes())
+pub(super) fn rank(stream: StreamId, part: u32, address: SocketAddr) -> Checksum {
+    Checksum::of(format!("{stream} {part} {address}").as_bytes())
 }

@@ -115,8 +115,8 @@ async fn say(address: SocketAddr, request: &[u8]) -> String {
 
 #[test]
 fn the_released_order_of_peers_is_unchanged() {
-    let expected = Checksum::of(b"01010101010101010101010101010101 10.0.0.1:7070");
-    assert_eq!(rank(PACK.stream, "10.0.0.1:7070".parse().unwrap()), expected);
+    let expected = Checksum::of(b"01010101010101010101010101010101 2 10.0.0.1:7070");
+    assert_eq!(rank(PACK.stream, 2, "10.0.0.1:7070".parse().unwrap()), expected);
 }
 
 #[tokio::test]

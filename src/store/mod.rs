@@ -13,7 +13,7 @@ mod safety;
 use std::collections::BTreeMap;
 use std::future::Future;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use futures::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
@@ -73,6 +73,17 @@ impl Store {
                 return Err(Error::new(Kind::Exists, cause).hint("name a new folder or prefix"));
             }
         }
+        Ok(Self::on(client))
+    }
+
+    /// For serving frames, which their checksums vouch for: a store that is down for now will do.
+    pub async fn open_unless_down(client: Client, patience: Duration) -> Result<Arc<Self>> {
+        let cause = match tokio::time::timeout(patience, Self::open(client.clone())).await {
+            Ok(Err(error)) if error.kind == Kind::Unavailable => error.cause,
+            Ok(opened) => return opened,
+            Err(_) => format!("{} does not answer", client.location()),
+        };
+        tracing::warn!("{cause}; starting without it");
         Ok(Self::on(client))
     }
 

@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use clap::{Args, Subcommand};
 use futures::future::BoxFuture;
 
@@ -5,6 +7,10 @@ use crate::cli::delivery::{Access, CacheArgs, peer_token};
 use crate::cli::invocation::Invocation;
 use crate::error::Result;
 use crate::peer::{ServeOptions, check_listen, serve};
+use crate::store::Store;
+
+/// A node's cache is most useful while the store is down, so the server does not wait for it.
+const STORE_PATIENCE: Duration = Duration::from_secs(3);
 
 /// Share a node's cache with other nodes
 #[derive(Subcommand)]
@@ -41,7 +47,12 @@ impl PeerCommand {
         let token = peer_token()?;
         check_listen(&listen, token.as_deref())?;
         let cache = cache.open(invocation, Access::Full)?;
-        let origin = if read_through { Some(invocation.store().await?) } else { None };
+        let origin = match read_through {
+            true => Some(
+                Store::open_unless_down(invocation.connection()?.await?, STORE_PATIENCE).await?,
+            ),
+            false => None,
+        };
         serve(&invocation.ctx, ServeOptions { listen, cache, token, origin }, shutdown).await
     }
 }
