@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::path::Path;
 
@@ -20,17 +21,28 @@ pub fn free_bytes(path: &Path) -> io::Result<u64> {
     fs2::available_space(path)
 }
 
-/// Starts writing the dirty pages of `file` to disk. This bounds memory; it promises no durability.
-pub fn start_write_back(file: &File) {
-    write_back(file, libc::SYNC_FILE_RANGE_WRITE);
+/// Starts writing the dirty pages in `range`, or else in all of `file`, to disk. This bounds memory;
+/// it promises no durability.
+pub fn start_write_back(file: &File, range: Option<Range<u64>>) -> io::Result<()> {
+    write_back(file, range.unwrap_or_default(), libc::SYNC_FILE_RANGE_WRITE)
 }
 
 /// Waits for what [`start_write_back`] started.
-pub fn await_write_back(file: &File) {
-    write_back(file, libc::SYNC_FILE_RANGE_WAIT_BEFORE);
+pub fn await_write_back(file: &File) -> io::Result<()> {
+    write_back(file, 0..0, libc::SYNC_FILE_RANGE_WAIT_BEFORE)
 }
 
-fn write_back(file: &File, flags: libc::c_uint) {
+fn write_back(file: &File, range: Range<u64>, flags: libc::c_uint) -> io::Result<()> {
+    let (offset, len) = (range.start as i64, (range.end - range.start) as i64);
     // SAFETY: the call takes no pointers, and the descriptor is open while `file` is borrowed.
-    unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, flags) };
+    if unsafe { libc::sync_file_range(file.as_raw_fd(), offset, len, flags) } == 0 {
+        return Ok(());
+    }
+    // A failed write is reported only once, so it must not be lost here. Anything else means that
+    // the call is not supported.
+    let error = io::Error::last_os_error();
+    match error.raw_os_error() {
+        Some(libc::EIO | libc::ENOSPC | libc::EDQUOT) => Err(error),
+        _ => Ok(()),
+    }
 }

@@ -169,14 +169,14 @@ impl Cache {
             return;
         }
         let most = self.ctx.limits.budget(32 << 20, 16) as usize / MAX_STORED_FRAME_BYTES;
-        disk::start_write_back(&file);
+        let _ = disk::start_write_back(&file, None);
         let oldest = {
             let mut flushing = self.flushing.lock();
             flushing.push_back(file);
             if flushing.len() > most { flushing.pop_front() } else { None }
         };
         if let Some(oldest) = oldest {
-            disk::await_write_back(&oldest);
+            let _ = disk::await_write_back(&oldest);
         }
     }
 }

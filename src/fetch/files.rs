@@ -12,9 +12,10 @@ use rustix::fs::{FallocateFlags, Mode, OFlags};
 use rustix::io::Errno;
 
 use super::Sink;
-use super::writeback::{self, Throttle};
+use super::writeback::Throttle;
 use crate::context::Limits;
 use crate::diff::Place;
+use crate::disk::start_write_back;
 use crate::error::{Error, Result};
 use crate::format::manifest::Manifest;
 use crate::format::span::{SPAN_BYTES, span_count};
@@ -135,7 +136,7 @@ impl Sink for Files {
         // The disk works while we do, and the final flush finds little left.
         match handle.filter(|_| self.will_flush && spans > 1) {
             Some(file) => {
-                writeback::start(&file, range).map_err(|e| self.failed("write", number, &e))
+                start_write_back(&file, Some(range)).map_err(|e| self.failed("write", number, &e))
             }
             None => Ok(()),
         }

@@ -6,35 +6,12 @@
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
-use std::ops::Range;
-use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
 use crate::context::Limits;
-
-const WHOLE_FILE: Range<u64> = 0..0;
-
-/// Starts writing `range` out, without waiting for it.
-pub fn start(file: &File, range: Range<u64>) -> io::Result<()> {
-    sync_range(file, range, libc::SYNC_FILE_RANGE_WRITE)
-}
-
-fn sync_range(file: &File, range: Range<u64>, flags: u32) -> io::Result<()> {
-    let (offset, len) = (range.start as i64, (range.end - range.start) as i64);
-    // SAFETY: the call takes no pointers, and `file` keeps the descriptor open.
-    if unsafe { libc::sync_file_range(file.as_raw_fd(), offset, len, flags) } == 0 {
-        return Ok(());
-    }
-    // A failed write is reported only once, so it must not be lost here. Anything else means that
-    // the call is not supported.
-    let error = io::Error::last_os_error();
-    match error.raw_os_error() {
-        Some(libc::EIO | libc::ENOSPC | libc::EDQUOT) => Err(error),
-        _ => Ok(()),
-    }
-}
+use crate::disk::{await_write_back, start_write_back};
 
 /// Holds writers to the disk's pace: one window is being written out while the next is filled.
 pub struct Throttle {
@@ -74,9 +51,9 @@ impl Throttle {
             return Ok(());
         }
         for &number in leaving.iter() {
-            sync_range(&*open(number)?, WHOLE_FILE, libc::SYNC_FILE_RANGE_WAIT_BEFORE)?;
+            await_write_back(&*open(number)?)?;
         }
         *leaving = std::mem::take(&mut *self.filling.lock()).1;
-        leaving.iter().try_for_each(|&number| start(&*open(number)?, WHOLE_FILE))
+        leaving.iter().try_for_each(|&number| start_write_back(&*open(number)?, None))
     }
 }
