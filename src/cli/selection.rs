@@ -73,9 +73,11 @@ pub async fn choose(
     request: &Request,
     candidates: &[Candidate],
 ) -> Result<Digest> {
-    let selection = prepare::select(sources, request, candidates).await?;
+    let mut selection = prepare::select(sources, request, candidates).await?;
     let report = &invocation.report;
     report.set("selection", &selection);
+    // A candidate with no profile to compare is further from the request than any with one.
+    selection.rejected.sort_by_key(|candidate| candidate.mismatches.is_empty());
     if !selection.rejected.is_empty() {
         report.sum_up(rejections(&selection.rejected));
     }

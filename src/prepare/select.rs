@@ -109,8 +109,7 @@ pub async fn select(
     matches.sort_by_key(|(digest, _, shape)| {
         (u64::from(shape.batch) * u64::from(shape.sequence), *digest)
     });
-    // A candidate with no profile to compare is further from the request than any with one.
-    rejected.sort_by_key(|r| (r.mismatches.is_empty(), r.mismatches.len(), r.manifest));
+    rejected.sort_by_key(|candidate| (candidate.mismatches.len(), candidate.manifest));
     let best = matches.first();
     Ok(Selection {
         manifest: best.map(|(digest, ..)| *digest),
