@@ -2,15 +2,19 @@
 
 mod copy;
 mod destination;
+mod fixture;
 mod folder_store;
 mod gc;
 mod gc_races;
+mod output;
 mod pods;
 mod profiles;
+mod range_plan;
 mod readme;
 mod reuse;
 mod s3;
 mod selection;
+mod storing;
 mod support;
 mod trees;
 mod upkeep;

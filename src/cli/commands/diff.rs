@@ -34,6 +34,7 @@ struct FileReport<'a> {
     path: &'a str,
     base: &'a str,
     size: u64,
+    base_size: u64,
     changed: Vec<[u64; 2]>,
     #[serde(skip_serializing_if = "Option::is_none")]
     ranges: Option<Vec<RangeReport<'a>>>,
@@ -128,6 +129,7 @@ fn file_report<'a>(
         path: file.path,
         base: plan.base.map_or("", path_of),
         size: file.size,
+        base_size: plan.base.map_or(0, |number| base.file(number as usize).size),
         changed: plan
             .changed()
             .iter()
@@ -139,8 +141,12 @@ fn file_report<'a>(
 }
 
 fn describe(files: &[FileReport], paths: &PathChanges) -> String {
-    let differing: Vec<_> =
-        files.iter().filter(|file| !file.changed.is_empty() || file.base != file.path).collect();
+    let differing: Vec<_> = files
+        .iter()
+        .filter(|file| {
+            !file.changed.is_empty() || (file.base, file.base_size) != (file.path, file.size)
+        })
+        .collect();
     let mut text = String::new();
     if !differing.is_empty() {
         let mut table = Table::new(["PATH", "SIZE", "SAME", "MOVED", "NEW", "BASE"]);

@@ -1,0 +1,167 @@
+//! What a push sends, and what comes back.
+
+use crate::support::{Request, Sandbox, Scene, random, size_of_tree, weights};
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+
+/// Pushes one file under `name`, checks that it comes back, and returns the bytes written.
+fn stored(sandbox: &Sandbox, name: &str, content: &[u8]) -> usize {
+    sandbox.write(format!("{name}/model.bin"), content);
+    let written =
+        sandbox.run(&format!("push --json --ref {name} {name}")).ok().stat("written_bytes");
+    sandbox.run(&format!("pull --no-sync {name} out/{name}")).ok();
+    sandbox.assert_same(name, &format!("out/{name}"));
+    written as usize
+}
+
+fn retiled(content: &[u8], tile: usize) -> Vec<u8> {
+    let mut tiles: Vec<_> = content.chunks(tile).collect();
+    tiles.sort_by_key(|tile| *blake3::hash(&tile[..16]).as_bytes());
+    tiles.concat()
+}
+
+#[test]
+fn weights_compress_alike_at_any_offset_and_width() {
+    let sandbox = Sandbox::new();
+    for phase in 0..4 {
+        let bf16 = weights(phase as u64, 512 * KIB);
+        let f32: Vec<u8> = bf16.chunks(2).flat_map(|word| [0, 0, word[0], word[1]]).collect();
+        let narrow =
+            stored(&sandbox, &format!("bf16-{phase}"), &[&random(9, phase), &bf16[..]].concat());
+        let wide =
+            stored(&sandbox, &format!("f32-{phase}"), &[&random(9, phase), &f32[..]].concat());
+        // The test's weights have ten bits of entropy in sixteen.
+        assert!(narrow < bf16.len() * 65 / 100, "{narrow} bytes at phase {phase}");
+        assert!(wide < bf16.len() * 68 / 100, "{wide} bytes at phase {phase}");
+    }
+}
+
+#[test]
+fn scattered_changes_at_odd_offsets_keep_their_phase() {
+    let sandbox = Sandbox::new();
+    let original = weights(2, 2 * MIB);
+    stored(&sandbox, "original", &original);
+    let mut edited = original.clone();
+    edited.iter_mut().step_by(30_000).for_each(|byte| *byte ^= 1);
+    let written = stored(&sandbox, "edited", &edited) as u64;
+    let new = sandbox.run("diff --json original edited").ok().json()["new"].as_u64().unwrap();
+    assert!(written < new * 66 / 100, "{written} bytes for {new} new ones");
+}
+
+#[test]
+fn zeros_text_and_repeats_cost_little_and_noise_hardly_grows() {
+    let sandbox = Sandbox::new();
+    let text: String =
+        (0..30_000).map(|n| format!("<layer id=\"{n}\" type=\"MatMul\"/>\n")).collect();
+    let block = random(1, 300 * KIB);
+    assert_eq!(stored(&sandbox, "zeros", &vec![0; 9 * MIB]), 0);
+    assert!(stored(&sandbox, "text", text.as_bytes()) < text.len() / 10);
+    assert!(stored(&sandbox, "repeats", &block.repeat(30)) < 2 * block.len());
+    assert!(stored(&sandbox, "ones", &vec![0xff; 9 * MIB]) < 20 * KIB);
+    assert!(stored(&sandbox, "noise", &random(2, MIB)) < MIB + MIB / 100);
+}
+
+#[test]
+fn files_that_end_at_or_near_a_span_come_back() {
+    let sandbox = Sandbox::new();
+    let content = random(1, 8 * MIB + 1);
+    for len in [0, 1, 4 * MIB - 1, 4 * MIB, 4 * MIB + 1, 8 * MIB, 8 * MIB + 1] {
+        sandbox.write(format!("tree/{len}"), &content[..len]);
+    }
+    sandbox.write("tree/zeros-last", [&content[..4 * MIB - 5], &[0; 100 * KIB][..]].concat());
+    sandbox.run("push --ref tree tree").ok();
+    sandbox.run("pull --no-sync tree out").ok();
+    sandbox.assert_same("tree", "out");
+    assert!(size_of_tree(&sandbox.path("store")) < 9 * MIB as u64);
+}
+
+#[test]
+fn pushing_a_tree_again_uploads_no_payload() {
+    let scene = Scene::with_variants();
+    scene.write("profile.json", crate::support::profile().to_string());
+    for line in
+        ["push --ref a a", "push --ref other b", "push --profile profile.json --ref c b", "push a"]
+    {
+        scene.run(line).ok();
+    }
+    assert_eq!(scene.proxy.count(Request::is_pack_write), 0);
+}
+
+#[test]
+fn a_retiled_build_is_found_in_many_packs_and_read_once() {
+    let scene = Scene::empty();
+    let content = random(1, 62 * MIB);
+    stored(&scene, "decode", &content);
+    let written = stored(&scene, "prefill", &retiled(&content, 64 * KIB));
+    assert!(written < content.len() / 6, "{written} bytes");
+
+    scene.proxy.reset();
+    let pulled = scene.run("pull --json --no-sync prefill again").ok();
+    let on_the_wire: u64 = scene.proxy.requests().iter().map(|request| request.down).sum();
+    assert!(pulled.stat("read_bytes") <= on_the_wire);
+    assert!(on_the_wire < (content.len() + written + MIB) as u64, "{on_the_wire} bytes");
+    assert!(pulled.stat("requests") < 30);
+    assert_eq!(pulled.stat("requests"), scene.proxy.requests().len() as u64);
+}
+
+#[test]
+fn a_pack_that_is_gone_or_cut_short_is_not_reused() {
+    let scene = Scene::with_variants();
+    let packs: Vec<_> =
+        scene.s3.keys().into_iter().filter(|key| key.starts_with("packs/")).collect();
+    scene.s3.delete(&packs[0]);
+    let content = scene.s3.get(&packs[1]).unwrap();
+    scene.s3.put(&packs[1], &content[..content.len() - 1]);
+    scene.run("push --ref again b").ok();
+    scene.run("pull again out").ok();
+    scene.assert_same("b", "out");
+}
+
+#[test]
+fn many_pushes_leave_few_index_objects_and_all_still_deduplicate() {
+    let sandbox = Sandbox::new();
+    for n in 0..40 {
+        sandbox.write(format!("tree-{n}/file"), random(n, 10 * KIB));
+        sandbox.write(format!("all/{n}"), random(n, 10 * KIB));
+        sandbox.run(&format!("push tree-{n}")).ok();
+    }
+    assert!(sandbox.names_in("store/index").len() <= 18);
+    assert_eq!(sandbox.run("push --json all").ok().stat("written_bytes"), 0);
+}
+
+#[test]
+fn any_ref_name_works_beside_any_other() {
+    let sandbox = Sandbox::new();
+    let long = "가".repeat(170);
+    let names = [
+        "llama",
+        "llama/b4",
+        "Llama",
+        "../up",
+        "a%2fb?c#d",
+        "라마/디코드",
+        &long,
+        &format!("{long}x"),
+    ];
+    for name in names {
+        sandbox.write("tree/name", name);
+        sandbox.command("push tree --ref").arg(name).run().ok();
+    }
+    for (n, name) in names.into_iter().enumerate() {
+        sandbox.command("pull").arg(name).arg(n.to_string()).run().ok();
+        assert_eq!(sandbox.read(format!("{n}/name")), name.as_bytes());
+    }
+    let listed = |pattern: &str| {
+        let refs = sandbox.command("ls --json").arg(pattern).run().ok().json()["refs"].clone();
+        refs.as_array()
+            .unwrap()
+            .iter()
+            .map(|row| row["name"].as_str().unwrap().to_owned())
+            .collect::<Vec<_>>()
+    };
+    assert_eq!(listed("*").len(), names.len());
+    assert_eq!(listed("llama*"), ["llama", "llama/b4"]);
+    assert_eq!(listed(&format!("{long}*x")), [format!("{long}x")]);
+    assert!(listed("nothing*").is_empty());
+}
