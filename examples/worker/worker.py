@@ -41,7 +41,7 @@ class Engine:
     def generate(self, prompts: list[str], count: int) -> list[list[int]]:
         """The next `count` greedy tokens of each prompt."""
         if not 1 <= len(prompts) <= self.batch:
-            raise ValueError(f"send 1 to {self.batch} prompts")
+            raise ValueError(f"send at least one prompt, and at most {self.batch}")
         rows = [list(self.tokenizer.encode(prompt).ids) for prompt in prompts]
         if count < 1 or not all(rows):
             raise ValueError("send no empty prompt, and ask for at least one token")
@@ -94,6 +94,8 @@ class Handler(BaseHTTPRequestHandler):
             prompts, count = body.get("prompts"), body.get("new_tokens", 8)
             are_texts = isinstance(prompts, list) and all(isinstance(it, str) for it in prompts)
             if are_texts and isinstance(count, int):
+                # JSON allows half a surrogate pair. This raises a ValueError that names it.
+                "".join(body["prompts"]).encode()
                 return body["prompts"], count
         raise ValueError("send `prompts` as a list of strings, and `new_tokens` as a number")
 
