@@ -18,8 +18,7 @@ use crate::text::{shown, size};
 const BAR_AFTER: Duration = Duration::from_millis(300);
 const BAR_EVERY: Duration = Duration::from_millis(100);
 const LINE_EVERY: Duration = Duration::from_secs(3);
-const BAR: &str =
-    "{msg} {wide_bar} {decimal_bytes} of {decimal_total_bytes}, {decimal_bytes_per_sec}";
+const BAR: &str = "{msg} {wide_bar} {decimal_bytes} of {decimal_total_bytes} ({percent}%)";
 
 #[derive(Clone)]
 pub struct Console {
@@ -81,9 +80,9 @@ impl Console {
                     let style = ProgressStyle::with_template(BAR).expect("the template is valid");
                     ProgressBar::new(total).with_style(style)
                 });
-                bar.set_message(label);
                 bar.set_length(total);
                 bar.set_position(done);
+                bar.set_message(label);
             }
             tokio::time::sleep(BAR_EVERY).await;
         }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use clap::Args;
 
 use super::invocation::{Direction, Invocation};
+use super::nesting::{nested, path_within};
 use super::values::{self, text_variable, variable};
 use crate::cache::Cache;
 use crate::destination;
@@ -134,6 +135,19 @@ pub fn store_alone(invocation: &Invocation, lease: Option<Vec<Candidate>>) -> Re
 }
 
 impl DeliveryArgs {
+    /// Makes the refusals of a destination that need neither the store nor the cache.
+    pub fn precheck(&self, invocation: &Invocation, dest: &Path) -> Result<()> {
+        destination::precheck(dest)?;
+        for (what, folder) in
+            [("store", invocation.store_folder()?), ("cache", self.sources.cache.dir())]
+        {
+            if let Some(folder) = folder.filter(|folder| path_within(folder, dest).is_some()) {
+                return Err(nested(what, &folder, dest));
+            }
+        }
+        Ok(())
+    }
+
     pub fn delivery(&self) -> Delivery {
         let (replace, sync, lock_timeout) = (self.replace, !self.no_sync, self.lock_timeout);
         Delivery {

@@ -58,12 +58,21 @@ impl Invocation {
     }
 
     /// The store that the flag or the environment names, if either does.
-    pub fn named_store(&self) -> Result<Option<Location>> {
+    fn named_store(&self) -> Result<Option<Location>> {
         let text = match &self.global.store {
             Some(text) => Some(text.clone()),
             None => text_variable("ONGGI_STORE")?,
         };
         text.map(|text| text.parse()).transpose()
+    }
+
+    /// Where the store is, if it is a folder.
+    pub fn store_folder(&self) -> Result<Option<PathBuf>> {
+        Ok(match self.named_store()? {
+            Some(Location::Folder(folder)) => Some(folder),
+            Some(_) => None,
+            None => default_folder(),
+        })
     }
 
     /// Checks the store's name now, and connects when the future is awaited.
@@ -117,17 +126,18 @@ impl Invocation {
     }
 }
 
-fn default_store() -> Result<Location> {
+fn default_folder() -> Option<PathBuf> {
     let data_home = variable("XDG_DATA_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-    let Some(data_home) =
-        data_home.or_else(|| Some(PathBuf::from(variable("HOME")?).join(".local/share")))
-    else {
-        return Err(Error::invalid(
-            "no store is named, and there is no home folder for the default one",
-        )
-        .hint("pass --store or set ONGGI_STORE"));
-    };
-    let store = Location::Folder(data_home.join("onggi/store"));
+    let data_home =
+        data_home.or_else(|| Some(PathBuf::from(variable("HOME")?).join(".local/share")));
+    Some(data_home?.join("onggi/store"))
+}
+
+fn default_store() -> Result<Location> {
+    let store = default_folder().map(Location::Folder).ok_or_else(|| {
+        Error::invalid("no store is named, and there is no home folder for the default one")
+            .hint("pass --store or set ONGGI_STORE")
+    })?;
     tracing::info!("using the default store {store}; pass --store or set ONGGI_STORE for another");
     Ok(store)
 }

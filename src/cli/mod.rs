@@ -5,6 +5,7 @@ mod commands;
 mod console;
 mod delivery;
 mod invocation;
+mod nesting;
 mod report;
 mod selection;
 mod stop;

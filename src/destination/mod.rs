@@ -132,6 +132,9 @@ async fn judge(
         Ok(differences) if differences.is_empty() => return Ok(Preview::Current),
         Ok(differences) => differences,
         Err(error) if error.kind == Kind::Denied && old.is_none() => return Err(place.foreign()),
+        Err(error) if error.kind == Kind::Denied && options.replace => {
+            return Ok(Preview::Needed { old });
+        }
         Err(error) => return Err(error),
     };
     let holds = match (&old, other) {

@@ -107,6 +107,16 @@ impl Place {
 
     pub fn foreign(&self) -> Error {
         let dest = shown(self.dest.display());
+        let receipt = self.beside(Beside::Receipt);
+        if accessat(CWD, &receipt, Access::READ_OK, AtFlags::EACCESS)
+            == Err(rustix::io::Errno::ACCESS)
+        {
+            return Error::new(
+                Kind::Exists,
+                format!("{dest} holds files whose receipt this user may not read"),
+            )
+            .hint("run as the user who prepared them, or choose another folder");
+        }
         Error::new(Kind::Exists, format!("{dest} holds files that onggi did not publish"))
             .hint("move them away or choose another folder, since not even --replace touches them")
     }

@@ -35,7 +35,7 @@ pub struct Job {
     pub output: Option<Arc<Output>>,
     /// Older trees, in the order in which to try them.
     pub bases: Vec<Base>,
-    /// Go on past damage, to learn all that it costs.
+    /// Check all that any command could need, and go on past damage to learn all that it costs.
     pub exhaustive: bool,
 }
 
@@ -73,8 +73,8 @@ pub async fn fetch(
 async fn fetch_by(sources: &Arc<Sources>, record: &Arc<Record>, job: &Job) -> Result<Result<()>> {
     let _pin = sources.pin(record).await;
     let levels: &[Trust] = match job.output {
-        Some(_) => &[Trust::All, Trust::CheckedFrames, Trust::StoreOnly],
-        None => &[Trust::CheckedFrames],
+        Some(_) if !job.exhaustive => &[Trust::All, Trust::CheckedFrames, Trust::StoreOnly],
+        _ => &[Trust::CheckedFrames],
     };
     for &trust in levels {
         let bases = if trust == Trust::All { job.bases.clone() } else { Vec::new() };
@@ -86,7 +86,7 @@ async fn fetch_by(sources: &Arc<Sources>, record: &Arc<Record>, job: &Job) -> Re
                 return Ok(Ok(()));
             }
             Ok(()) => tracing::debug!("some bytes were wrong or missing; fetching them again"),
-            Err(damage) if job.exhaustive && trust == Trust::All => drop(damage),
+
             Err(damage) => return Ok(Err(damage)),
         }
     }

@@ -15,7 +15,7 @@ use super::wants::{LocalPiece, Piece, Share, Wants, share_out, share_out_in_pack
 use super::{Job, Output, Sources};
 use crate::context::Task;
 use crate::digest::StreamId;
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::format::codec::{MAX_FRAME_BYTES, decode_frame};
 use crate::format::pack::{Frame, PackId, PackedFrame};
 use crate::format::record::Record;
@@ -60,7 +60,7 @@ enum Failure {
 impl Failure {
     fn of_store(error: Error) -> Self {
         match error.kind {
-            crate::error::Kind::Corrupt | crate::error::Kind::TooNew => Self::Damage(error),
+            Kind::Corrupt | Kind::TooNew => Self::Damage(error),
             _ => Self::Fatal(error),
         }
     }
@@ -216,6 +216,11 @@ impl Pass {
             let store = self.sources.store().await?;
             let head = {
                 let _connection = self.sources.connections.acquire().await;
+                if self.exhaustive {
+                    self.tolerate(
+                        store.pinned_tables(pack).await.map(drop).map_err(Failure::of_store),
+                    )?;
+                }
                 store.head(pack).await.map_err(Failure::of_store)?
             };
             let shares;
@@ -271,7 +276,7 @@ impl Pass {
                     }
                     Trust::StoreOnly => false,
                 };
-                if is_usable && self.write_frame(&frame, stored, &pieces)? {
+                if is_usable && self.write_frame(&frame, stored, &pieces)?.is_ok() {
                     self.sources.ctx().traffic.cache.add(frame.stored_len.into());
                 } else {
                     cache.discard(stream, &frame);
@@ -324,37 +329,34 @@ impl Pass {
     ) -> Result<(), Failure> {
         let (frame, cache) = (&share.source.frame, self.sources.cache());
         let needs_check = !is_checked && (self.trust != Trust::All || cache.is_some());
-        if !needs_check || frame.matches(stored) {
-            if let Some(cache) = cache {
-                cache.keep(pack.stream, frame, stored);
-            }
-            if self.write_frame(frame, stored, &share.pieces)? {
-                return Ok(());
-            }
-        }
+        let decoded = if needs_check && !frame.matches(stored) {
+            Err(damaged_frame(pack))
+        } else {
+            cache.inspect(|cache| cache.keep(pack.stream, frame, stored));
+            self.write_frame(frame, stored, &share.pieces)?
+        };
         // The first time it may have been the network, so the next pass asks again.
-        if self.trust == Trust::All { Ok(()) } else { Err(Failure::Damage(damaged_frame(pack))) }
+        if self.trust == Trust::All { Ok(()) } else { decoded.map_err(Failure::Damage) }
     }
 
-    /// Returns whether the frame decoded.
-    fn write_frame(&self, frame: &Frame, stored: &[u8], pieces: &[Piece]) -> Result<bool> {
-        if let Some(output) = &self.output {
-            let decoded = DECODED.with_borrow_mut(|buffer| {
+    /// The inner error says why the frame does not decode.
+    fn write_frame(&self, frame: &Frame, stored: &[u8], pieces: &[Piece]) -> Result<Result<()>> {
+        DECODED.with_borrow_mut(|buffer| {
+            if let Some(output) = &self.output {
                 let content = &mut buffer[..frame.len as usize];
-                if decode_frame(stored, content).is_err() {
-                    return Ok(false);
+                if let Err(error) = decode_frame(stored, content) {
+                    return Ok(Err(error));
                 }
                 for piece in pieces {
                     let start = (piece.offset - frame.offset) as usize;
                     output.write(piece.to, &content[start..][..piece.len as usize])?;
                 }
-                Ok::<_, Error>(true)
-            });
-            if !decoded? {
-                return Ok(false);
             }
-        }
-        self.sources.ctx().progress.advance(pieces.iter().map(|piece| u64::from(piece.len)).sum());
-        Ok(true)
+            self.sources
+                .ctx()
+                .progress
+                .advance(pieces.iter().map(|piece| u64::from(piece.len)).sum());
+            Ok(Ok(()))
+        })
     }
 }

@@ -66,6 +66,7 @@ pub fn decode_frame(stored: &[u8], content: &mut [u8]) -> Result<()> {
         }
         Some((&ZSTD, rest)) => decompress_plain(rest, content),
         Some((&PLANES, rest)) => DECODER.with_borrow_mut(|decoder| decoder.planes(rest, content)),
+        Some((&codec, _)) if codec != RAW => Err(Error::too_new(format!("frame codec {codec}"))),
         _ => Err(malformed("frame")),
     }
 }
@@ -190,5 +191,31 @@ impl Decoder {
         }
         planes::join(&decoded[..width], rotation as u32, words);
         reader.end()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::error::Kind;
+
+    fn decoded<const N: usize>(stored: &[u8]) -> Result<[u8; N]> {
+        let mut content = [0; N];
+        decode_frame(stored, &mut content).map(|()| content)
+    }
+
+    /// Written out from docs/format.md, so that the encoder and the decoder cannot drift together.
+    #[test]
+    fn released_plane_frames_decode() {
+        let bf16 = [2, 2, 1, 1, 0xaa, 0xbb, 0, 0x00, 0x41, 0, 127, 128];
+        assert_eq!(decoded(&bf16).unwrap(), [0xaa, 0x80, 0x3f, 0x20, 0xc0, 0xbb]);
+        let f32 = [2, 4, 1, 2, 7, 8, 0, 0, 1, 2, 0, 0, 0x00, 0x40, 0, 127, 128];
+        assert_eq!(decoded(&f32).unwrap(), [7, 8, 0, 0, 0x80, 0x3f, 0, 0, 0x20, 0xc0]);
+        assert_eq!(decoded(&[2, 1, 4, 0, 2, 0x12]).unwrap(), [0x21; 3]);
+    }
+
+    #[test]
+    fn an_unknown_codec_asks_for_an_upgrade() {
+        assert_eq!(decoded::<1>(&[3, 0]).unwrap_err().kind, Kind::TooNew);
     }
 }

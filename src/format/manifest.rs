@@ -15,6 +15,9 @@ pub const MAX_MANIFEST_BYTES: usize = 256 << 20;
 /// As many as Linux follows for one path.
 const MAX_LINK_HOPS: usize = 40;
 
+/// For all links together, since long chains that many links share would take minutes to check.
+const MAX_LINK_STEPS: usize = 10_000_000;
+
 const SCHEMA: &str = "onggi.manifest.v1";
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -26,7 +29,7 @@ pub struct Entry {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(tag = "type", rename_all = "lowercase")]
+#[serde(tag = "type", rename_all = "lowercase", deny_unknown_fields)]
 pub enum Node {
     File { mode: u32, size: u64, hash: FileHash },
     Folder { mode: u32 },
@@ -85,13 +88,18 @@ impl Manifest {
         let refused = |why: String| Error::corrupt(format!("the manifest is refused: {why}"));
         let document = match serde_json::from_slice::<Document>(&json) {
             Ok(document) if document.schema == SCHEMA => document,
+            // The digest holds, so these are the bytes that were written, by someone who knew more.
             other => {
-                return Err(match (serde_json::from_slice(&json), other) {
-                    (Ok(Versioned { schema }), _) if schema != SCHEMA => {
-                        Error::too_new(format!("the manifest's schema {}", shown(schema)))
-                    }
-                    (_, other) => refused(other.err().map(shown).unwrap_or_default()),
-                });
+                let Versioned { schema } =
+                    serde_json::from_slice(&json).map_err(|error| refused(shown(error)))?;
+                let novelty = other
+                    .err()
+                    .filter(|_| schema == SCHEMA)
+                    .map_or(schema, |error| error.to_string());
+                return Err(Error::too_new(format!(
+                    "the manifest of {digest} ({})",
+                    shown(novelty)
+                )));
             }
         };
         check_entries(&document.entries).map_err(refused)?;
@@ -157,9 +165,10 @@ pub fn check_entries(entries: &[Entry]) -> Result<(), String> {
     if let Some(pair) = entries.windows(2).find(|pair| pair[0].path >= pair[1].path) {
         return Err(format!("{} is repeated or out of order", shown(&pair[1].path)));
     }
-    let mut total = 0u64;
+    let (mut total, mut steps_left) = (0u64, MAX_LINK_STEPS);
     for entry in entries {
-        check_entry(entries, entry).map_err(|fault| format!("{} {fault}", shown(&entry.path)))?;
+        check_entry(entries, entry, &mut steps_left)
+            .map_err(|fault| format!("{} {fault}", shown(&entry.path)))?;
         if let Node::File { size, .. } = entry.node {
             total = total.saturating_add(size);
         }
@@ -170,7 +179,11 @@ pub fn check_entries(entries: &[Entry]) -> Result<(), String> {
     Ok(())
 }
 
-fn check_entry(entries: &[Entry], entry: &Entry) -> Result<(), &'static str> {
+fn check_entry(
+    entries: &[Entry],
+    entry: &Entry,
+    steps_left: &mut usize,
+) -> Result<(), &'static str> {
     let path = &entry.path;
     if path.contains('\0') || path.split('/').any(|name| matches!(name, "" | "." | "..")) {
         return Err("is not a plain path inside the tree");
@@ -187,16 +200,17 @@ fn check_entry(entries: &[Entry], entry: &Entry) -> Result<(), &'static str> {
         Node::File { mode, .. } | Node::Folder { mode } if mode > 0o777 => {
             Err("has more than permission bits in its mode")
         }
-        Node::Link { .. } => follow(entries, path).map_err(LinkFault::describe),
+        Node::Link { .. } => follow(entries, path, steps_left).map_err(LinkFault::describe),
         _ => Ok(()),
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum LinkFault {
+enum LinkFault {
     Leaves,
     Dangles,
     Loops,
+    TooLong,
 }
 
 impl LinkFault {
@@ -205,26 +219,46 @@ impl LinkFault {
             Self::Leaves => "is a link that leaves the tree",
             Self::Dangles => "is a link to nothing in the tree",
             Self::Loops => "is a link that loops",
+            Self::TooLong => {
+                "is one link too many: together they lead through over ten million names"
+            }
         }
     }
 }
 
+/// The first link among sorted entries whose target is not among them.
+pub fn dangling_link(entries: &[Entry]) -> Option<(&str, &str)> {
+    let mut steps_left = MAX_LINK_STEPS;
+    entries.iter().find_map(|Entry { path, node }| match node {
+        Node::Link { target }
+            if follow(entries, path, &mut steps_left) == Err(LinkFault::Dangles) =>
+        {
+            Some((path.as_str(), target.as_str()))
+        }
+        _ => None,
+    })
+}
+
 /// Resolves `path` among sorted entries as the kernel would. Reading a target as text is not
 /// enough: with `a -> .`, the target `a/..` leaves the tree.
-pub fn follow(entries: &[Entry], path: &str) -> Result<(), LinkFault> {
+fn follow(entries: &[Entry], path: &str, steps_left: &mut usize) -> Result<(), LinkFault> {
+    let go_up = |here: &mut String| here.truncate(here.rfind('/').unwrap_or(0));
     let mut ahead: Vec<&str> = path.rsplit('/').collect();
-    let mut here: Vec<&str> = Vec::new();
+    // Empty at the root, and otherwise a path with a slash before it.
+    let mut here = String::new();
     let mut hops = 0;
     while let Some(name) = ahead.pop() {
+        *steps_left = steps_left.checked_sub(1).ok_or(LinkFault::TooLong)?;
         match name {
             "" | "." => continue,
+            ".." if here.is_empty() => return Err(LinkFault::Leaves),
             ".." => {
-                here.pop().ok_or(LinkFault::Leaves)?;
+                go_up(&mut here);
                 continue;
             }
-            _ => here.push(name),
+            _ => here.extend(["/", name]),
         }
-        match &find(entries, &here.join("/")).ok_or(LinkFault::Dangles)?.node {
+        match &find(entries, &here[1..]).ok_or(LinkFault::Dangles)?.node {
             Node::File { .. } if !ahead.is_empty() => return Err(LinkFault::Dangles),
             Node::File { .. } | Node::Folder { .. } => {}
             Node::Link { target } => {
@@ -236,7 +270,7 @@ pub fn follow(entries: &[Entry], path: &str) -> Result<(), LinkFault> {
                 } else if target.is_empty() || target.len() > MAX_PATH_BYTES {
                     return Err(LinkFault::Dangles);
                 }
-                here.pop();
+                go_up(&mut here);
                 ahead.extend(target.rsplit('/'));
             }
         }
@@ -313,8 +347,30 @@ mod tests {
     }
 
     #[test]
-    fn a_later_schema_asks_for_an_upgrade() {
-        let json = br#"{"schema":"onggi.manifest.v2","signatures":[]}"#;
-        assert_eq!(Manifest::decode(json.into(), Digest::of(json)).unwrap_err().kind, Kind::TooNew);
+    fn following_links_draws_on_one_budget() {
+        let entries = [folder("a"), link("l", "a/../a/../a")];
+        let mut steps_left = 11;
+        assert_eq!(follow(&entries, "l", &mut steps_left), Ok(()));
+        assert_eq!(follow(&entries, "l", &mut steps_left), Err(LinkFault::TooLong));
+    }
+
+    #[test]
+    fn whatever_is_unknown_asks_for_an_upgrade() {
+        let with = |entry: &str, more: &str| {
+            format!(r#"{{"entries":[{{"mode":0,"path":"a",{entry}}}],{more}"schema":"{SCHEMA}"}}"#)
+        };
+        let decode =
+            |json: String| Manifest::decode(json.clone().into(), Digest::of(json.as_bytes()));
+        let known = r#""type":"folder""#;
+        assert!(decode(with(known, "")).is_ok());
+        for json in [
+            with(known, "").replace("v1", "v2"),
+            with(known, r#""signatures":[],"#),
+            with(known, r#""profile":{"schema":"onggi.profile.v2"},"#),
+            with(r#""type":"device""#, ""),
+            with(r#""type":"folder","xattrs":{}"#, ""),
+        ] {
+            assert_eq!(decode(json.clone()).unwrap_err().kind, Kind::TooNew, "{json}");
+        }
     }
 }

@@ -115,4 +115,19 @@ mod tests {
         assert_eq!(kind(r#"{"format":"onggi.store","version":1,"requires":["x"]}"#), Kind::TooNew);
         assert_eq!(kind(r#"{"format":"other","version":1,"requires":[]}"#), Kind::Corrupt);
     }
+
+    #[test]
+    fn released_marks_and_leases_decode() {
+        let note = |magic: &str, json: &str| {
+            let mut bytes = [magic.as_bytes(), &[1, 0, 0, 0], json.as_bytes()].concat();
+            bytes.put_checksum();
+            bytes
+        };
+        let mark = MarkNote::decode(&note("ONGGIMRK", r#"{"keys":["packs/a"],"later":1}"#));
+        assert_eq!(mark.unwrap().keys, BTreeSet::from(["packs/a".into()]));
+        let lease =
+            LeaseNote::decode(&note("ONGGILSE", r#"{"seconds":120,"began":7,"holds":["a/*"]}"#));
+        let holds = vec!["a/*".parse().unwrap()];
+        assert_eq!(lease.unwrap(), LeaseNote { seconds: 120, began: Some(7), holds });
+    }
 }

@@ -11,10 +11,17 @@ use crate::error::{Error, Result};
 
 pub const MAX_RECORD_BYTES: u64 = 2 * MAX_SECTION_BYTES as u64 + 128;
 const MAX_SECTION_BYTES: usize = MAX_MANIFEST_BYTES;
-/// Keeps what a section can make a reader allocate in proportion to what is really stored.
-const MAX_EXPANSION: usize = 32;
-const MANIFEST_MAGIC: Magic = b"ONGGIMAN";
-pub const RECIPE_MAGIC: Magic = b"ONGGIRCP";
+
+pub struct Section {
+    magic: Magic,
+    what: &'static str,
+    /// Keeps what a reader allocates in proportion to what is really stored.
+    most_expansion: usize,
+}
+
+const MANIFEST: Section = Section { magic: b"ONGGIMAN", what: "manifest", most_expansion: 32 };
+/// Lower, because a few bytes of a recipe become many in a read plan.
+pub const RECIPE: Section = Section { magic: b"ONGGIRCP", what: "recipe", most_expansion: 4 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Record {
@@ -41,15 +48,15 @@ impl Record {
         }
         let mut bytes = encode_manifest(&self.manifest);
         let manifest_len = bytes.len() as u32;
-        bytes.extend(encode_section(RECIPE_MAGIC, &recipe));
+        bytes.extend(encode_section(RECIPE, &recipe));
         Ok(EncodedRecord { bytes, manifest_len })
     }
 
     /// Reads a record of `digest` from untrusted bytes.
     pub fn decode(bytes: &[u8], digest: Digest) -> Result<Self> {
-        let (json, rest) = decode_section(bytes, MANIFEST_MAGIC, "manifest")?;
+        let (json, rest) = decode_section(bytes, MANIFEST)?;
         let manifest = Arc::new(Manifest::decode(json, digest)?);
-        let (recipe, rest) = decode_section(rest, RECIPE_MAGIC, "recipe")?;
+        let (recipe, rest) = decode_section(rest, RECIPE)?;
         if !rest.is_empty() {
             return Err(malformed("record"));
         }
@@ -59,18 +66,18 @@ impl Record {
 
 /// The first section of a record.
 pub fn encode_manifest(manifest: &Manifest) -> Vec<u8> {
-    encode_section(MANIFEST_MAGIC, manifest.json())
+    encode_section(MANIFEST, manifest.json())
 }
 
 /// Reads the manifest from the start of a record.
 pub fn decode_manifest(start: &[u8], digest: Digest) -> Result<Manifest> {
-    Manifest::decode(decode_section(start, MANIFEST_MAGIC, "manifest")?.0, digest)
+    Manifest::decode(decode_section(start, MANIFEST)?.0, digest)
 }
 
-pub fn encode_section(magic: Magic, content: &[u8]) -> Vec<u8> {
+pub fn encode_section(Section { magic, most_expansion, .. }: Section, content: &[u8]) -> Vec<u8> {
     let compressed = compress_plain(content);
     let pays =
-        compressed.len() < content.len() && content.len() <= compressed.len() * MAX_EXPANSION;
+        compressed.len() < content.len() && content.len() <= compressed.len() * most_expansion;
     let stored = if pays { &compressed } else { content };
     let mut out = Vec::new();
     out.put_preamble(magic);
@@ -82,11 +89,10 @@ pub fn encode_section(magic: Magic, content: &[u8]) -> Vec<u8> {
 }
 
 /// Returns the section's content and what follows it.
-fn decode_section<'a>(
-    bytes: &'a [u8],
-    magic: Magic,
-    what: &'static str,
-) -> Result<(Vec<u8>, &'a [u8])> {
+fn decode_section(
+    bytes: &[u8],
+    Section { magic, what, most_expansion }: Section,
+) -> Result<(Vec<u8>, &[u8])> {
     let mut prefix = Reader::new(bytes, what);
     prefix.bytes(12)?;
     let stored_len = prefix.u32()? as usize;
@@ -98,7 +104,7 @@ fn decode_section<'a>(
     reader.preamble(magic)?;
     reader.u32()?;
     let len = reader.u32()? as usize;
-    reader.ensure(len <= MAX_SECTION_BYTES.min(stored_len * MAX_EXPANSION))?;
+    reader.ensure(len <= MAX_SECTION_BYTES.min(stored_len * most_expansion))?;
     let stored = reader.bytes(stored_len)?;
     if len == stored_len {
         return Ok((stored.to_vec(), rest));

@@ -13,9 +13,7 @@ use crate::format::manifest::Manifest;
 use crate::format::notes::{LeaseNote, MarkNote, Note, RefNote, check_header};
 use crate::format::pack::{Head, MAX_STREAM_BYTES, NewPack, PackId, tables_len};
 use crate::format::receipt::{decode_header, encode_header};
-use crate::format::record::{
-    RECIPE_MAGIC, Record, decode_manifest, encode_manifest, encode_section,
-};
+use crate::format::record::{RECIPE, Record, decode_manifest, encode_manifest, encode_section};
 use crate::format::wire::Writer;
 use crate::peer::wire::{AnswerReader, Item, Request};
 
@@ -161,7 +159,7 @@ pub fn receipt(bytes: &[u8]) -> bool {
 /// A recipe for the seeds' manifest.
 pub fn recipe(bytes: &[u8]) -> bool {
     let manifest = super::seeds::sample_manifest();
-    let stored = [encode_manifest(&manifest), encode_section(RECIPE_MAGIC, bytes)].concat();
+    let stored = [encode_manifest(&manifest), encode_section(RECIPE, bytes)].concat();
     reads_as_record(&stored, manifest)
 }
 

@@ -23,7 +23,7 @@ use crate::format::record::Record;
 use crate::format::span::merge_spans;
 use crate::names::RefName;
 use crate::profile::Profile;
-use crate::store::{Marks, Outcome, Store};
+use crate::store::{Marks, Outcome, Store, StoredRecord};
 use crate::tree::SourceTree;
 
 /// Each further attempt needs a collector to have deleted something that the one before reused.
@@ -115,7 +115,7 @@ async fn reusable_record(
     store: &Arc<Store>,
     digest: Digest,
     marks: &Marks,
-) -> Result<Option<crate::store::StoredRecord>> {
+) -> Result<Option<StoredRecord>> {
     match store.whole_record(digest, marks).await {
         Ok(whole) => Ok(Some(whole).filter(|whole| !whole.is_touched_by(marks))),
         Err(error) if error.is_damage() => Ok(None),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use futures::TryStreamExt;
 
 use crate::digest::Digest;
-use crate::error::Result;
+use crate::error::{Kind, Result};
 use crate::format::keys::Key;
 use crate::format::pack::PackId;
 use crate::store::{Store, Tables, damaged_frame};
@@ -14,7 +14,7 @@ use crate::store::{Store, Tables, damaged_frame};
 /// The pack's tables, if all of it reads back intact.
 pub async fn check_pack(store: &Store, pack: PackId) -> Result<Option<Tables>> {
     let damage = match read_back(store, pack).await {
-        Err(error) if error.kind == crate::error::Kind::Corrupt => error,
+        Err(error) if error.kind == Kind::Corrupt => error,
         outcome => return outcome.map(Some),
     };
     if store.client().stat(&pack.key()).await?.is_some() {

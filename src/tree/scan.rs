@@ -5,6 +5,7 @@ use std::io;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
+use ignore::Match;
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
 use super::links::{is_snapshot_link, stays_inside};
@@ -12,7 +13,7 @@ use super::source::{SourceFile, SourceTree, absent_is_invalid};
 use crate::digest::FileHash;
 use crate::error::{Error, IoContext, Result};
 use crate::format::manifest::{
-    Entry, MAX_ENTRIES, MAX_PATH_BYTES, MAX_TOTAL_BYTES, Node, check_entries, follow,
+    Entry, MAX_ENTRIES, MAX_PATH_BYTES, MAX_TOTAL_BYTES, Node, check_entries, dangling_link,
 };
 use crate::text::{counted, shown};
 
@@ -42,6 +43,8 @@ struct Scan<'a> {
     options: &'a ScanOptions,
     excludes: Gitignore,
     excluded: usize,
+    /// The patterns that have not left anything out yet.
+    idle_excludes: Vec<&'a String>,
     folders: Vec<Folder>,
     found: Vec<(Entry, Option<SourceFile>)>,
     bytes: u64,
@@ -55,14 +58,33 @@ pub fn scan(root: &Path, options: &ScanOptions) -> Result<SourceTree> {
     }
     let identity = (top.dev(), top.ino());
     let folders = vec![Folder { path: String::new(), identity, parent: None, depth: 0 }];
-    let mut scan =
-        Scan { root, options, excludes, excluded: 0, folders, found: Vec::new(), bytes: 0 };
+    let mut scan = Scan {
+        root,
+        options,
+        excludes,
+        excluded: 0,
+        idle_excludes: options
+            .excludes
+            .iter()
+            .filter(|pattern| !pattern.starts_with('!'))
+            .collect(),
+        folders,
+        found: Vec::new(),
+        bytes: 0,
+    };
     let mut next = 0;
     while next < scan.folders.len() {
         scan.list(next)?;
         next += 1;
     }
     scan.finish()
+}
+
+impl ScanOptions {
+    /// Whether a folder at this path within a tree would be left out.
+    pub fn excludes_folder(&self, path: &Path) -> Result<bool> {
+        Ok(compile(&self.excludes)?.matched_path_or_any_parents(path, true).is_ignore())
+    }
 }
 
 impl Scan<'_> {
@@ -84,12 +106,11 @@ impl Scan<'_> {
     }
 
     fn leaves_out(&mut self, path: &Path, is_folder: bool) -> bool {
-        let matched = self.excludes.matched(path, is_folder).is_ignore();
-        if matched {
-            tracing::debug!("left out {}", shown(path.display()));
-            self.excluded += 1;
-        }
-        matched
+        let Match::Ignore(pattern) = self.excludes.matched(path, is_folder) else { return false };
+        tracing::debug!("left out {}", shown(path.display()));
+        self.excluded += 1;
+        self.idle_excludes.retain(|idle| idle.trim_end() != pattern.original().trim_end());
+        true
     }
 
     fn add(&mut self, parent: usize, path: PathBuf, mut found: Metadata) -> Result<()> {
@@ -170,21 +191,22 @@ impl Scan<'_> {
         self.found.sort_by(|a, b| a.0.path.cmp(&b.0.path));
         let (entries, files): (Vec<_>, Vec<_>) = self.found.into_iter().unzip();
         // Every link resolved on disk, so one that no longer does has lost its target to a pattern.
-        for Entry { path, node } in &entries {
-            if let Node::Link { target } = node
-                && self.excluded > 0
-                && follow(&entries, path).is_err()
-            {
-                let fault = format!("is a link to {}, which --exclude leaves out", shown(target));
-                let hint = "exclude the link too, or keep its target";
-                return Err(refusal(&self.root.join(path), &fault, hint));
-            }
+        if let Some((path, target)) = dangling_link(&entries).filter(|_| self.excluded > 0) {
+            let fault = format!("is a link to {}, which --exclude leaves out", shown(target));
+            let hint = "exclude the link too, or keep its target";
+            return Err(refusal(&self.root.join(path), &fault, hint));
         }
         check_entries(&entries).map_err(|fault| {
             Error::invalid(fault).about(shown(self.root.display())).hint(LEAVE_OUT)
         })?;
         if self.excluded > 0 {
             tracing::info!("--exclude left out {}", counted(self.excluded, "path"));
+        }
+        for pattern in self.idle_excludes {
+            tracing::info!(
+                "--exclude '{}' left out nothing; patterns start at the top of the tree",
+                shown(pattern)
+            );
         }
         warn_of_private(&entries);
         Ok(SourceTree { files: files.into_iter().flatten().collect(), entries })

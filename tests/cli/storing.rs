@@ -165,3 +165,41 @@ fn any_ref_name_works_beside_any_other() {
     assert_eq!(listed(&format!("{long}*x")), [format!("{long}x")]);
     assert!(listed("nothing*").is_empty());
 }
+
+#[test]
+fn a_store_or_cache_is_never_pushed_or_replaced_along_with_a_folder() {
+    let sandbox = Sandbox::new();
+    sandbox.write("tree/file", "x");
+    sandbox.run("push --json --store tree/store tree").fails("invalid_input").says("--exclude it");
+    let pushed =
+        sandbox.run("push --store tree/store --exclude /store --exclude tree/file --ref t tree");
+    pushed.ok().says("'tree/file' left out nothing");
+    sandbox.run("pull --store tree/store t out").ok();
+    sandbox.run("copy --store tree/store --to out/store t").ok();
+    sandbox.link("elsewhere", "out/store");
+    sandbox.run("pull --json --replace --store elsewhere t out").fails("invalid_input");
+    assert!(sandbox.exists("out/store/store.json"));
+    sandbox.run("pull --json --store tree/store --cache new/cache t new").fails("invalid_input");
+    assert!(!sandbox.exists("new"));
+}
+
+#[test]
+fn verify_finds_damage_that_only_a_cache_or_a_copy_would_meet() {
+    let scene = Scene::empty();
+    scene.write("both/used", random(1, 50_000));
+    scene.write("both/unused", random(2, 50_000));
+    scene.write("one/used", random(1, 50_000));
+    for line in ["push both", "push --ref one one", "verify one"] {
+        scene.run(line).ok();
+    }
+    let pack = scene.s3.keys().into_iter().find(|key| key.starts_with("packs/")).unwrap();
+    let whole = scene.s3.get(&pack).unwrap();
+    // In the chunk table, and in the other file's part of the frame.
+    for at in [200, 10_000] {
+        let mut damaged = whole.clone();
+        damaged[at] ^= 1;
+        scene.s3.put(&pack, damaged);
+        scene.run(&format!("pull one out-{at}")).ok();
+        scene.run("verify --json one").fails("corrupt");
+    }
+}

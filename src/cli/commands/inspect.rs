@@ -1,3 +1,5 @@
+use std::time::{Duration, UNIX_EPOCH};
+
 use clap::Args;
 use serde::Serialize;
 
@@ -13,6 +15,8 @@ use crate::text::{counted, size};
 
 const VERSIONS_SHOWN: usize = 20;
 const ENTRIES_SHOWN: usize = 200;
+/// The end of the year 9999.
+const LAST_PRINTABLE: Duration = Duration::from_secs(253_402_300_799);
 
 /// Show an artifact's profile and files, and a ref's recent history
 #[derive(Args)]
@@ -69,7 +73,9 @@ impl Inspect {
 /// Newest first.
 fn changes(history: &History) -> Vec<Change> {
     let change = |version: &Version| {
-        let time = humantime::format_rfc3339_seconds(version.sealed?.max(std::time::UNIX_EPOCH));
+        let time = humantime::format_rfc3339_seconds(
+            version.sealed?.clamp(UNIX_EPOCH, UNIX_EPOCH + LAST_PRINTABLE),
+        );
         version.is_visible().then(|| Change { manifest: version.id.target, time: time.to_string() })
     };
     let mut changes: Vec<_> = history.0.iter().filter_map(change).collect();

@@ -5,7 +5,6 @@ use clap::{ArgGroup, Args};
 use crate::cli::delivery::{Access, DeliveryArgs};
 use crate::cli::invocation::Invocation;
 use crate::cli::selection::{SelectionArgs, choose};
-use crate::destination;
 use crate::error::Result;
 use crate::names::Candidate;
 use crate::prepare::plan;
@@ -43,8 +42,8 @@ impl Prepare {
         report.set("ready", &false);
         let request = self.selection.request(invocation, &self.request).await?;
         let access = if self.plan_only { Access::ReadOnly } else { Access::Full };
+        self.dir.iter().try_for_each(|dest| self.delivery.precheck(invocation, dest))?;
         let sources = self.delivery.sources.open(invocation, &self.candidates, access)?;
-        self.dir.as_deref().map(destination::precheck).transpose()?;
         let digest = choose(invocation, &sources, &request, &self.candidates).await?;
         match self.dir.as_deref() {
             Some(dest) if !self.plan_only => {

@@ -4,7 +4,6 @@ use clap::Args;
 
 use crate::cli::delivery::{Access, DeliveryArgs};
 use crate::cli::invocation::Invocation;
-use crate::destination;
 use crate::error::Result;
 use crate::names::Artifact;
 use crate::text::shown;
@@ -26,12 +25,12 @@ pub struct Pull {
 impl Pull {
     pub async fn run(self, invocation: &Invocation) -> Result<()> {
         invocation.report.set("ready", &false);
+        self.delivery.precheck(invocation, &self.dest)?;
         let sources = self.delivery.sources.open(
             invocation,
             &[self.artifact.clone().into()],
             Access::Full,
         )?;
-        destination::precheck(&self.dest)?;
         let digest = sources.resolve(&self.artifact).await?;
         invocation.report.set("manifest", &digest);
         let directory = self.delivery.deliver(invocation, &sources, digest, &self.dest).await?;

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use clap::Args;
 
 use crate::cli::invocation::{Direction, Invocation};
+use crate::cli::nesting::{nested, path_within};
 use crate::cli::selection::read_profile;
 use crate::error::Result;
 use crate::names::RefName;
@@ -50,6 +51,14 @@ impl Push {
         };
         let connection = invocation.connection()?;
         let scanning = ScanOptions { excludes: exclude, follow_symlinks, normalize_modes };
+        if let Some(store) = invocation.store_folder()?
+            && let Some(inside) = path_within(&store, &dir)
+            && !scanning.excludes_folder(&inside)?
+        {
+            return Err(
+                nested("store", &store, &dir).hint("keep it somewhere else, or --exclude it")
+            );
+        }
         let tree = Arc::new(invocation.blocking(move || scan(&dir, &scanning)).await?);
         let (files, logical_bytes) =
             (tree.files.len(), tree.files.iter().map(|file| file.size).sum());

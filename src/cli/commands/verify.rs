@@ -4,6 +4,7 @@ use clap::Args;
 
 use crate::cli::delivery::store_alone;
 use crate::cli::invocation::Invocation;
+use crate::destination::published;
 use crate::error::{Error, Result};
 use crate::names::Artifact;
 use crate::text::{counted, shown, size};
@@ -44,7 +45,10 @@ impl Verify {
                     shown(dir.display()),
                     self.artifact
                 ))
-                .hint("restore it with `onggi pull --replace`");
+                .hint(match published(dir) {
+                    Some(_) => "restore it with `onggi pull --replace`",
+                    None => "`onggi pull` the artifact into a new folder",
+                });
                 let failure = (!differences.is_empty()).then_some(failure);
                 (manifest, differences, failure)
             }
