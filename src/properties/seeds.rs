@@ -55,7 +55,7 @@ pub fn sample_manifest() -> Arc<Manifest> {
         let file = |size: u32, hash| Node::File { mode: 0o644, size: size.into(), hash };
         let entries = [
             ("d", Node::Folder { mode: 0o755 }),
-            ("d/empty", file(0, FileHash::of(b""))),
+            ("d/empty", file(0, FileHash(blake3::hash(b"").into()))),
             ("d/up", Node::Link { target: "../모델".into() }),
             ("small", file(70, FileHash([9; 32]))),
             ("모델", file(LARGE, merge_spans(&SPANS))),
@@ -75,7 +75,7 @@ fn sample_recipe() -> Recipe {
     let small = vec![Extent::stored(0, 0, 40), Extent::stored(1, 1000, 30)];
     let large = vec![Extent::zeros(LARGE - 80), Extent::stored(1, 0, 80)];
     let files = vec![
-        FileRecipe { extents: Vec::new(), spans: vec![FileHash::of(b"").0] },
+        FileRecipe { extents: Vec::new(), spans: vec![blake3::hash(b"").into()] },
         FileRecipe { extents: small, spans: vec![[9; 32]] },
         FileRecipe { extents: large, spans: SPANS.into() },
     ];

@@ -4,6 +4,7 @@
 mod bucket;
 mod cast;
 mod commands;
+mod leases;
 mod oracle;
 mod schedule;
 mod weather;

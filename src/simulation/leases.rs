@@ -1,0 +1,69 @@
+//! The life of a lease. Schedules excuse a reader whose lease has lapsed, so they cannot show that
+//! leases do not lapse.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep};
+
+use super::bucket::{Call, Link, long_ago};
+use super::commands::{Command, Fixtures};
+use crate::backend::Client;
+use crate::context::Context;
+use crate::format::keys::{self, Key, LeaseKey};
+use crate::gc::{Options, collect};
+use crate::store::Store;
+
+const MINUTE: Duration = Duration::from_secs(60);
+
+/// A store whose clock runs with the runtime's, and in which the ref `a` has just been removed.
+async fn store_after(take_lease: impl AsyncFnOnce(&Store)) -> Arc<Store> {
+    let fixtures = Fixtures::new().await;
+    let (mut bucket, began) = (fixtures.starts[0].clone(), Instant::now());
+    let (calls, mut incoming) = mpsc::unbounded_channel();
+    tokio::spawn(async move {
+        while let Some(Call { request, reply, .. }) = incoming.recv().await {
+            let _ = reply.send(Ok(bucket.serve(&request, long_ago() + began.elapsed())));
+        }
+    });
+    let client = Client::new(Arc::new(Link::Scheduled(0, calls)), Context::seeded(1));
+    let store = Store::open(client).await.unwrap();
+    sleep(MINUTE).await;
+    removed(&store).await;
+    take_lease(&store).await;
+    fixtures.run(Command::Remove("a"), &store).await.unwrap();
+    store
+}
+
+async fn removed(store: &Arc<Store>) -> usize {
+    collect(store, &Options { grace: Duration::ZERO, dry_run: false }).await.unwrap().removed.len()
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lease_holds_for_as_long_as_it_is_renewed() {
+    let mut lease = None;
+    let holds = vec!["a".parse().unwrap()];
+    let store = store_after(async |store| lease = Some(store.lease(holds).await.unwrap())).await;
+    sleep(180 * MINUTE).await;
+    assert_eq!(removed(&store).await, 0);
+    drop(lease);
+    sleep(MINUTE).await;
+    assert_eq!(removed(&store).await, 0);
+    sleep(2 * MINUTE).await;
+    assert_eq!(removed(&store).await, 1);
+    assert_eq!(store.client().list(keys::LEASES).await.unwrap(), []);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lease_that_cannot_be_read_holds_everything_for_an_hour() {
+    let store = store_after(async |store| {
+        let key = LeaseKey(store.ctx().nonce()).key();
+        store.client().put(&key, b"damaged".to_vec().into()).await.unwrap();
+    })
+    .await;
+    sleep(59 * MINUTE).await;
+    assert_eq!(removed(&store).await, 0);
+    sleep(2 * MINUTE).await;
+    assert_eq!(removed(&store).await, 1);
+}
