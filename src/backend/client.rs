@@ -190,6 +190,11 @@ impl Client {
         self.retried(|| self.backend.put(key, body.clone())).await
     }
 
+    /// Makes large uploads cheaper where the store allows. The caller then puts the same object.
+    pub async fn probe(&self, key: &str, body: Body) {
+        self.backend.probe(key, body).await;
+    }
+
     /// Writes under a fresh key on every attempt, so that an attempt which lands late cannot bring
     /// back a key that was deleted meanwhile. Returns the nonce of the attempt that succeeded.
     pub async fn put_new(

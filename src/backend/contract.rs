@@ -128,7 +128,11 @@ async fn times_come_from_one_clock(store: &Client) {
 
 async fn the_server_checks_every_upload(proxy: &Proxy) {
     let store = backend(&proxy.store(), Some((ACCESS_KEY, SECRET_KEY)), REGION);
-    for len in [10, 3 << 20] {
+    for (len, is_probed) in [(10, false), (3 << 20, false), (3 << 20, true)] {
+        if is_probed {
+            store.probe("checked/probe", content(10).into()).await;
+            store.put("checked/whole", content(len).into()).await.unwrap();
+        }
         proxy.inject(1, Request::is_write, Fault::FlipUpload(len as u64 - 1));
         let error = store.put("checked/a", content(len).into()).await.unwrap_err();
         assert!(error.transient && error.cause.contains("damaged on its way"), "{error}");

@@ -97,6 +97,9 @@ pub trait Backend: Send + Sync {
     /// Stores all of `body` durably or none of it. A failed call may still land, even later.
     async fn put(&self, key: &str, body: Body) -> Result<()>;
 
+    /// Learns the cheapest way to have uploads checked, by a write that may or may not land.
+    async fn probe(&self, _key: &str, _body: Body) {}
+
     async fn stat(&self, key: &str) -> Result<Option<Object>>;
 
     /// One page of the keys that start with `prefix`, which holds the `/`. A key that exists from

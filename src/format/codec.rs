@@ -142,9 +142,12 @@ impl Encoder {
                 out.extend([PLANE_CONSTANT, plane[0]]);
                 continue;
             }
-            compress(&mut self.entropy_only, plane, &mut self.compressed);
+            let is_noise = layout::is_noise(plane);
+            if !is_noise {
+                compress(&mut self.entropy_only, plane, &mut self.compressed);
+            }
             // Decoding takes time, which a gain below 1/128 does not repay.
-            if self.compressed.len() + count / 128 + 3 < count {
+            if !is_noise && self.compressed.len() + count / 128 + 3 < count {
                 out.push(PLANE_ZSTD);
                 out.put_varint(self.compressed.len() as u64);
                 out.extend_from_slice(&self.compressed);

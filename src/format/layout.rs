@@ -27,6 +27,8 @@ const WINDOW: usize = 256;
 const WINDOWS: usize = 16;
 const SAMPLE: usize = WINDOW * WINDOWS;
 const LANES: usize = 8;
+/// Above this many bits in a byte, entropy coding does not repay its time.
+const NOISE_BITS: f32 = 7.9;
 
 pub fn choose(content: &[u8]) -> Choice {
     if content.len() < SAMPLE + LANES {
@@ -35,20 +37,28 @@ pub fn choose(content: &[u8]) -> Choice {
             len => Choice::Either(best_layout(&content[..len / LANES * LANES]).0),
         };
     }
-    // Windows start at multiples of eight, so the sample keeps the frame's phase.
+    let (layout, bits_per_byte) = best_layout(&sample(content));
+    if repeats(content, layout.width) {
+        Choice::Either(layout)
+    } else if bits_per_byte > NOISE_BITS {
+        Choice::Raw
+    } else {
+        Choice::Planes(layout)
+    }
+}
+
+pub fn is_noise(plane: &[u8]) -> bool {
+    plane.len() >= SAMPLE && entropy_of(&sample(plane)) > NOISE_BITS
+}
+
+/// Windows start at multiples of eight, so the sample keeps the phase of `content`.
+fn sample(content: &[u8]) -> [u8; SAMPLE] {
     let stride = content.len() / WINDOWS / LANES * LANES;
     let mut sample = [0; SAMPLE];
     for (n, window) in sample.chunks_exact_mut(WINDOW).enumerate() {
         window.copy_from_slice(&content[n * stride..][..WINDOW]);
     }
-    let (layout, bits_per_byte) = best_layout(&sample);
-    if repeats(content, layout.width) {
-        Choice::Either(layout)
-    } else if bits_per_byte > 7.9 {
-        Choice::Raw
-    } else {
-        Choice::Planes(layout)
-    }
+    sample
 }
 
 /// The layout whose planes have the least entropy, and that entropy.

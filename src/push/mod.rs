@@ -38,7 +38,7 @@ pub struct Options {
 }
 
 pub async fn push(store: &Arc<Store>, tree: Arc<SourceTree>, options: &Options) -> Result<Digest> {
-    let _lease = store.lease(Vec::new()).await?;
+    let _lease = store.lease_to_upload(Vec::new(), tree.size()).await?;
     let mut scrutiny = if options.repair { Scrutiny::Frames } else { Scrutiny::Tables };
     let mut attempts = 1;
     loop {
@@ -61,7 +61,7 @@ async fn attempt(
     scrutiny: Scrutiny,
 ) -> Result<(Digest, Outcome)> {
     let ctx = store.ctx();
-    ctx.progress.begin("pushing", tree.files.iter().map(|file| file.size).sum());
+    ctx.progress.begin("pushing", tree.size());
     let mut blocks = Blocks::start(ctx, tree.clone());
     let batch = Arc::new(store.batch());
     let mut known = Known::new(store.clone(), scrutiny);

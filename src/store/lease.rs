@@ -13,6 +13,7 @@ use crate::format::notes::{LeaseNote, Note};
 use crate::names::Candidate;
 
 const LIVE_SECONDS: u32 = 120;
+const PROBE_REPAYS_FROM: u64 = 32 << 20;
 const RENEW_EVERY: Duration = Duration::from_secs(30);
 
 /// Renewed until it is dropped, and deleted by [`Self::release`] or when the run finishes.
@@ -31,6 +32,12 @@ struct LeaseObject {
 impl Store {
     /// Takes a lease. Where none can be written, the grace period is all that protects the run.
     pub async fn lease(&self, holds: Vec<Candidate>) -> Result<Lease> {
+        self.lease_to_upload(holds, 0).await
+    }
+
+    /// The same for a run that may upload `bytes`. The lease serves to probe the store, because
+    /// nothing is left over if the probe lands.
+    pub async fn lease_to_upload(&self, holds: Vec<Candidate>, bytes: u64) -> Result<Lease> {
         let object = Arc::new(LeaseObject {
             client: self.client.clone(),
             key: LeaseKey(self.ctx().nonce()).key(),
@@ -43,6 +50,9 @@ impl Store {
         self.ctx().at_finish(async move { leftover.delete().await });
 
         let note = LeaseNote { seconds: LIVE_SECONDS, began: None, holds };
+        if bytes >= PROBE_REPAYS_FROM {
+            self.client.probe(&object.key, note.encode().into()).await;
+        }
         match self.client.put(&object.key, note.encode().into()).await {
             Ok(()) => Ok(Lease { _renewal: Some(Task::spawn(object.clone().renew(note))), object }),
             Err(error) if matches!(error.kind, Kind::Denied | Kind::NoSpace) => {

@@ -53,6 +53,11 @@ impl Version {
 }
 
 impl SourceTree {
+    /// Of all files.
+    pub fn size(&self) -> u64 {
+        self.files.iter().map(|file| file.size).sum()
+    }
+
     /// `hashes` has one hash for each of [`Self::files`].
     pub fn manifest(&self, hashes: &[FileHash], profile: Option<Profile>) -> Result<Manifest> {
         assert_eq!(hashes.len(), self.files.len(), "every file has a hash");
@@ -109,7 +114,7 @@ impl Files for SourceTree {
 
 /// The digest that `tree` would get if it were pushed without a profile.
 pub async fn digest_tree(ctx: &Ctx, tree: Arc<SourceTree>) -> Result<Digest> {
-    ctx.progress.begin("hashing", tree.files.iter().map(|file| file.size).sum());
+    ctx.progress.begin("hashing", tree.size());
     let mut hashes = Vec::with_capacity(tree.files.len());
     hash_files(ctx, tree.clone(), |_, hash| {
         hashes.extend(hash);

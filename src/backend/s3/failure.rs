@@ -149,6 +149,10 @@ impl Refusal {
         }
     }
 
+    pub fn is_wrong_checksum(&self) -> bool {
+        matches!(&*self.code, "BadDigest" | "InvalidDigest" | "XAmzContentChecksumMismatch")
+    }
+
     pub fn is_missing_key(&self) -> bool {
         self.status == 404 && self.code == "NoSuchKey"
     }
@@ -232,7 +236,7 @@ impl Refusal {
                 "access is denied",
                 "check the credentials and what the bucket's policy allows them",
             ),
-            (_, "BadDigest" | "InvalidDigest" | "IncompleteBody") => {
+            (_, code) if self.is_wrong_checksum() || code == "IncompleteBody" => {
                 failed(Kind::Unavailable, "the upload was damaged on its way", CHECK_NETWORK)
                     .transient()
             }

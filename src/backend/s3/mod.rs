@@ -5,6 +5,7 @@ mod credentials;
 mod dial;
 mod download;
 mod failure;
+mod integrity;
 mod setup;
 mod stall;
 #[cfg(test)]
@@ -14,21 +15,22 @@ mod transport;
 use std::convert::Infallible;
 use std::ops::Range;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant, SystemTime};
 
 use async_trait::async_trait;
 use aws_sdk_s3::config::Region;
 use aws_sdk_s3::error::{ProvideErrorMetadata, SdkError};
 use aws_sdk_s3::operation::list_objects_v2::ListObjectsV2Output;
+use aws_sdk_s3::operation::put_object::PutObjectError;
 use aws_sdk_s3::primitives::{ByteStream, DateTime};
-use base64::prelude::{BASE64_STANDARD, Engine};
 use http_body::Frame;
 use http_body_util::StreamBody;
-use md5::{Digest, Md5};
 use parking_lot::Mutex;
 
 use self::credentials::Keys;
 use self::failure::{Asked, Refusal};
+use self::integrity::Integrity;
 use self::setup::Setup;
 use self::transport::Transport;
 use super::location::Bucket;
@@ -51,6 +53,7 @@ pub struct S3 {
     keys: Option<Keys>,
     /// When the server first complained about our clock.
     skewed: OnceLock<Instant>,
+    checks_crc32c: AtomicBool,
     ctx: Ctx,
 }
 
@@ -63,8 +66,17 @@ impl S3 {
         let Setup { config, transport, keys, region_is_guess } = setup;
         let guess = config.region().filter(|_| region_is_guess).cloned();
         let sdk = Mutex::new(aws_sdk_s3::Client::from_conf(config));
-        let skewed = OnceLock::new();
-        Self { bucket: bucket.clone(), sdk, guess, transport, keys, skewed, ctx: ctx.clone() }
+        let (skewed, checks_crc32c) = Default::default();
+        Self {
+            bucket: bucket.clone(),
+            sdk,
+            guess,
+            transport,
+            keys,
+            skewed,
+            checks_crc32c,
+            ctx: ctx.clone(),
+        }
     }
 
     fn sdk(&self) -> aws_sdk_s3::Client {
@@ -129,6 +141,20 @@ impl S3 {
         Ok((contents.unwrap_or_default(), next))
     }
 
+    async fn upload(
+        &self,
+        key: &str,
+        body: Body,
+        integrity: Integrity,
+    ) -> Result<(), Box<SdkError<PutObjectError>>> {
+        let request = self.sdk().put_object().bucket(&self.bucket.name).key(self.path(key));
+        let request = integrity.apply(request).content_length(body.size() as i64);
+        let frames = body.0.into_iter().map(|part| Ok::<_, Infallible>(Frame::data(part)));
+        let request =
+            request.body(ByteStream::from_body_1_x(StreamBody::new(futures::stream::iter(frames))));
+        request.customize().disable_payload_signing().send().await.map(drop).map_err(Box::new)
+    }
+
     fn object(&self, key: &str, size: Option<i64>, modified: Option<DateTime>) -> Result<Object> {
         let size = size.and_then(|size| u64::try_from(size).ok());
         let modified = modified.and_then(|time| SystemTime::try_from(time).ok());
@@ -146,10 +172,6 @@ impl S3 {
 
 fn refusal<E: ProvideErrorMetadata>(error: &SdkError<E>) -> Option<Refusal> {
     Some(Refusal::new(error.raw_response()?, error.code(), error.message()))
-}
-
-fn content_md5(body: &Body) -> String {
-    BASE64_STANDARD.encode(body.0.iter().fold(Md5::new(), Digest::chain_update).finalize())
 }
 
 #[async_trait]
@@ -176,20 +198,27 @@ impl Backend for S3 {
     }
 
     async fn put(&self, key: &str, body: Body) -> Result<()> {
-        let size = body.size();
-        let (md5, body) = if size < SMALL_BODY {
-            (content_md5(&body), body)
-        } else {
-            self.ctx.cpu.run(|| (content_md5(&body), body)).await
-        };
-        let frames = body.0.into_iter().map(|part| Ok::<_, Infallible>(Frame::data(part)));
-        let request = self.sdk().put_object().bucket(&self.bucket.name).key(self.path(key));
-        let request = request
-            .content_length(size as i64)
-            .content_md5(md5)
-            .body(ByteStream::from_body_1_x(StreamBody::new(futures::stream::iter(frames))));
-        let outcome = request.customize().disable_payload_signing().send().await;
-        outcome.map(drop).map_err(|error| self.failed(&format!("write {key} in"), &error))
+        let is_small = body.size() < SMALL_BODY;
+        let by_crc32c = !is_small && self.checks_crc32c.load(Relaxed);
+        let check = if by_crc32c { Integrity::crc32c } else { Integrity::md5 };
+        let summed = move || (check(&body), body);
+        let (integrity, body) = if is_small { summed() } else { self.ctx.cpu.run(summed).await };
+        self.upload(key, body, integrity).await.map_err(|error| {
+            let mut failure = self.failed(&format!("write {key} in"), &error);
+            // A server that refuses even a right CRC32C has told us nothing by refusing a wrong one.
+            if by_crc32c && refusal(&error).is_some_and(|refusal| refusal.status == 400) {
+                self.checks_crc32c.store(false, Relaxed);
+                failure.transient = true;
+            }
+            failure
+        })
+    }
+
+    async fn probe(&self, key: &str, body: Body) {
+        self.ctx.traffic.requests.add(1);
+        let wrong = Integrity::wrong_crc32c(&body);
+        let refusal = self.upload(key, body, wrong).await.err().and_then(|error| refusal(&error));
+        self.checks_crc32c.store(refusal.is_some_and(|it| it.is_wrong_checksum()), Relaxed);
     }
 
     async fn stat(&self, key: &str) -> Result<Option<Object>> {

@@ -76,7 +76,7 @@ impl Setup {
             .retry_config(RetryConfig::disabled())
             .timeout_config(TimeoutConfig::disabled())
             .stalled_stream_protection(StalledStreamProtectionConfig::disabled())
-            // Servers store, refuse or ignore the newer checksums. All of them check Content-MD5.
+            // Servers store or refuse the SDK's own way of sending checksums, so we add ours.
             .request_checksum_calculation(RequestChecksumCalculation::WhenRequired)
             .response_checksum_validation(ResponseChecksumValidation::WhenRequired)
             .identity_cache(IdentityCache::no_cache())

@@ -189,7 +189,8 @@ fn authority(uri: &Uri) -> String {
 /// What stays the same when a request is tried again. For an upload, the key does not.
 fn identity(request: &Request<SdkBody>) -> u64 {
     let mut hasher = DefaultHasher::new();
-    match request.headers().get("content-md5") {
+    let sums = ["content-md5", "x-amz-checksum-crc32c"];
+    match sums.into_iter().find_map(|name| request.headers().get(name)) {
         Some(content) => content.hash(&mut hasher),
         None => (request.method(), request.uri(), request.headers().get(RANGE)).hash(&mut hasher),
     }

@@ -60,8 +60,7 @@ impl Push {
             );
         }
         let tree = Arc::new(invocation.blocking(move || scan(&dir, &scanning)).await?);
-        let (files, logical_bytes) =
-            (tree.files.len(), tree.files.iter().map(|file| file.size).sum());
+        let (files, logical_bytes) = (tree.files.len(), tree.size());
 
         let mut seen = std::collections::BTreeSet::new();
         refs.retain(|name| seen.insert(name.clone()));
