@@ -28,6 +28,7 @@ pub fn run() -> ExitCode {
         Ok(cli) => cli,
         Err(code) => return code.into(),
     };
+    keep_freed_buffers();
     let limits = Limits::detect(global.workers.map(usize::from));
     let console = Console::install(global.quiet, global.verbose);
     let report = Report::new(global.json || command.always_prints_json(), console.clone());
@@ -52,4 +53,15 @@ pub fn run() -> ExitCode {
     // Whatever is still blocked, such as a name lookup, is not worth waiting for.
     runtime.shutdown_background();
     code.into()
+}
+
+/// glibc hands each large buffer back to the kernel when it is freed, and the next one is faulted in
+/// page by page. Frames come and go by the thousand.
+fn keep_freed_buffers() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: these calls only set thresholds, and no other thread exists yet.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 16 << 20);
+    }
 }

@@ -21,7 +21,7 @@ const PLANE_RAW: u8 = 0;
 const PLANE_ZSTD: u8 = 1;
 const PLANE_CONSTANT: u8 = 2;
 
-const ZSTD_LEVEL: i32 = 3;
+const ZSTD_LEVEL: i32 = 5;
 
 struct Encoder {
     plain: CCtx<'static>,
@@ -165,7 +165,7 @@ impl Decoder {
     fn planes(&mut self, stored: &[u8], content: &mut [u8]) -> Result<()> {
         let mut reader = Reader::new(stored, "frame");
         let [width, rotation, phase] = reader.array()?.map(usize::from);
-        reader.ensure(matches!(width, 1 | 2 | 4 | 8) && rotation < 8 && phase < width)?;
+        reader.ensure(matches!(width, 1 | 2 | 4 | 8) && rotation < 8 * width && phase < width)?;
         reader.ensure(content.len() >= phase + width)?;
         let (lead, rest) = content.split_at_mut(phase);
         let count = rest.len() / width;
@@ -210,15 +210,39 @@ mod tests {
     /// Written out from docs/format.md, so that the encoder and the decoder cannot drift together.
     #[test]
     fn released_plane_frames_decode() {
-        let bf16 = [2, 2, 1, 1, 0xaa, 0xbb, 0, 0x00, 0x41, 0, 127, 128];
+        let bf16 = [2, 2, 8, 1, 0xaa, 0xbb, 0, 127, 128, 0, 0x00, 0xa0];
         assert_eq!(decoded(&bf16).unwrap(), [0xaa, 0x80, 0x3f, 0x20, 0xc0, 0xbb]);
-        let f32 = [2, 4, 1, 2, 7, 8, 0, 0, 1, 2, 0, 0, 0x00, 0x40, 0, 127, 128];
+        let f32 = [2, 4, 8, 2, 7, 8, 0, 127, 128, 2, 0, 2, 0, 0, 0x00, 0xa0];
         assert_eq!(decoded(&f32).unwrap(), [7, 8, 0, 0, 0x80, 0x3f, 0, 0, 0x20, 0xc0]);
-        assert_eq!(decoded(&[2, 1, 4, 0, 2, 0x12]).unwrap(), [0x21; 3]);
+        assert_eq!(decoded(&[2, 1, 4, 0, 2, 0x92]).unwrap(), [0x91; 3]);
     }
 
     #[test]
     fn an_unknown_codec_asks_for_an_upgrade() {
         assert_eq!(decoded::<1>(&[3, 0]).unwrap_err().kind, Kind::TooNew);
+    }
+
+    #[test]
+    fn floats_of_each_kind_and_phase_need_one_coded_plane() {
+        let mut noise = vec![0; 2 * 20_000];
+        blake3::Hasher::new().finalize_xof().fill(&mut noise);
+        for (width, exponent_bits) in [(2, 8), (2, 5), (4, 8), (8, 11)] {
+            let float = |&[sign_and_mantissa, spread]: &[u8; 2]| {
+                let exponent = (1 << (exponent_bits - 1)) - 2 - u64::from(spread.trailing_zeros());
+                let (sign, mantissa) =
+                    (u64::from(sign_and_mantissa >> 7), u64::from(sign_and_mantissa & 0x7f));
+                let bits = sign << 63
+                    | exponent << (63 - exponent_bits)
+                    | mantissa << (56 - exponent_bits);
+                bits.to_le_bytes().into_iter().skip(8 - width)
+            };
+            for phase in 0..width {
+                let floats = noise.as_chunks().0.iter().flat_map(float);
+                let content: Vec<u8> = std::iter::repeat_n(7, phase).chain(floats).collect();
+                let stored = encode_frame(&content);
+                assert_eq!(stored[..4], [PLANES, width as u8, exponent_bits as u8, phase as u8]);
+                assert!(stored.len() < 20_000 * 41 / 32, "{} bytes", stored.len());
+            }
+        }
     }
 }

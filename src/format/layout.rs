@@ -8,7 +8,7 @@ use super::planes;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Layout {
     pub width: usize,
-    /// Bits by which each word is rotated left.
+    /// By how many bits those below the sign are rotated left.
     pub rotation: u32,
     /// Bytes before the first whole word.
     pub phase: usize,
@@ -29,6 +29,8 @@ const SAMPLE: usize = WINDOW * WINDOWS;
 const LANES: usize = 8;
 /// Above this many bits in a byte, entropy coding does not repay its time.
 const NOISE_BITS: f32 = 7.9;
+/// What the time to code a plane is worth, in bits for each of its bytes.
+const CODING_BITS: f32 = 0.3;
 
 pub fn choose(content: &[u8]) -> Choice {
     if content.len() < SAMPLE + LANES {
@@ -37,10 +39,10 @@ pub fn choose(content: &[u8]) -> Choice {
             len => Choice::Either(best_layout(&content[..len / LANES * LANES]).0),
         };
     }
-    let (layout, bits_per_byte) = best_layout(&sample(content));
+    let (layout, cost) = best_layout(&sample(content));
     if repeats(content, layout.width) {
         Choice::Either(layout)
-    } else if bits_per_byte > NOISE_BITS {
+    } else if cost >= 8.0 {
         Choice::Raw
     } else {
         Choice::Planes(layout)
@@ -61,10 +63,9 @@ fn sample(content: &[u8]) -> [u8; SAMPLE] {
     sample
 }
 
-/// The layout whose planes have the least entropy, and that entropy.
+/// The layout whose planes cost least, and that cost in bits for each byte.
 fn best_layout(sample: &[u8]) -> (Layout, f32) {
-    // Rotating left by one shifts every byte and brings in the top bit of the byte below it, or of
-    // the word's top byte. Which bytes are on top is seen first, without rotation.
+    // The width shows without any rotation, in how much the bytes of a word differ.
     let lanes = histograms(sample);
     let mut width = 1;
     let mut bits = plane_entropies(&lanes, 1)[0];
@@ -75,26 +76,38 @@ fn best_layout(sample: &[u8]) -> (Layout, f32) {
             (width, bits) = (wider, mean);
         }
     }
-    let mut best = (Layout { width, rotation: 0, phase: 0 }, bits);
-    if width == 1 {
-        return best;
-    }
+    let entropies = &plane_entropies(&lanes, width)[..width];
+    let mut best = (Layout { width, rotation: 0, phase: 0 }, cost(entropies.iter().copied()));
+    let exponent_bits: &[u32] = match width {
+        1 => &[],
+        2 => &[8, 5],
+        4 => &[8],
+        _ => &[11],
+    };
     let mut split = [0; SAMPLE + LANES];
     let words = (sample.len() - width) / width;
-    let entropies = plane_entropies(&lanes, width);
-    for phase in 0..width {
-        // Only a byte that is skewed, and not constant, can hold an exponent.
-        if !(0.05..7.5).contains(&entropies[(phase + width - 1) % width]) {
-            continue;
-        }
-        let split = &mut split[..words * width];
-        planes::split(&sample[phase..][..split.len()], width, 1, split);
-        let mean = split.chunks_exact(words).map(entropy_of).sum::<f32>() / width as f32;
-        if mean < best.1 - 0.03 {
-            best = (Layout { width, rotation: 1, phase }, mean);
+    let split = &mut split[..words * width];
+    // Only a byte that is skewed, and not constant, can hold a sign and the top of an exponent.
+    let phases =
+        (0..width).filter(|phase| (0.05..7.5).contains(&entropies[(phase + width - 1) % width]));
+    for phase in phases {
+        for &rotation in exponent_bits {
+            planes::split(&sample[phase..][..split.len()], width, rotation, split);
+            let cost = cost(split.chunks_exact(words).map(entropy_of));
+            if cost < best.1 - 0.03 {
+                best = (Layout { width, rotation, phase }, cost);
+            }
         }
     }
     best
+}
+
+fn cost(plane_entropies: impl ExactSizeIterator<Item = f32>) -> f32 {
+    let planes = plane_entropies.len() as f32;
+    // A Huffman code spends at least one bit on a byte.
+    let bits =
+        |entropy: f32| if entropy < 1e-3 { 0.0 } else { (entropy.max(1.0) + CODING_BITS).min(8.0) };
+    plane_entropies.map(bits).sum::<f32>() / planes
 }
 
 type Histogram = [u16; 256];

@@ -1,8 +1,20 @@
 //! Splitting little-endian words into byte planes, and joining them again.
 //!
-//! Rotating a float left by one bit puts its whole exponent in the top byte, where an entropy coder
-//! can see it. The loops are plain so that the compiler vectorises them, once for each instruction
-//! set; the processor's is chosen at run time.
+//! The bits below a float's sign are first rotated by the width of its exponent. That puts the
+//! exponent into the lowest byte, for an entropy coder, and the sign beside the top of the mantissa,
+//! where they make a byte of noise that needs no coding.
+//!
+//! The loops are plain so that the compiler vectorises them, once for each instruction set; the
+//! processor's is chosen at run time.
+
+/// Rotates all bits of a word but the highest to the left, by at most as many as there are.
+macro_rules! rotate_below_sign {
+    ($type:ty, $word:expr, $by:expr) => {{
+        const BELOW: $type = <$type>::MAX >> 1;
+        let (word, by) = ($word, $by);
+        word & !BELOW | word << by & BELOW | (word & BELOW) >> (<$type>::BITS - 1 - by)
+    }};
+}
 
 macro_rules! word_kernels {
     ($split:ident, $join:ident, $word:ty, $width:literal, $($plane:ident $byte:literal),+) => {
@@ -11,7 +23,7 @@ macro_rules! word_kernels {
             let words = words.as_chunks::<$width>().0;
             $(let $plane = &mut planes.split_off_mut(..words.len()).expect("as long as words")[..words.len()];)+
             for (i, word) in words.iter().enumerate() {
-                let word = <$word>::from_le_bytes(*word).rotate_left(rotation);
+                let word = rotate_below_sign!($word, <$word>::from_le_bytes(*word), rotation);
                 $($plane[i] = (word >> (8 * $byte)) as u8;)+
             }
         }
@@ -22,7 +34,7 @@ macro_rules! word_kernels {
             $(let $plane = &planes[$byte][..words.len()];)+
             for (i, word) in words.iter_mut().enumerate() {
                 let joined = $((<$word>::from($plane[i]) << (8 * $byte)))|+;
-                *word = joined.rotate_right(rotation).to_le_bytes();
+                *word = rotate_below_sign!($word, joined, <$word>::BITS - 1 - rotation).to_le_bytes();
             }
         }
     };
@@ -81,10 +93,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn rotation_moves_the_bf16_exponent_into_the_top_plane() {
-        // 1.0 and -2.5, whose exponents are 127 and 128.
+    fn rotation_parts_the_exponent_from_the_sign_and_the_mantissa() {
+        // 1.0 and -2.5 as bf16, then as f16.
         let mut planes = [0; 4];
-        split(&[0x80, 0x3f, 0x20, 0xc0], 2, 1, &mut planes);
-        assert_eq!(planes, [0x00, 0x41, 127, 128]);
+        split(&[0x80, 0x3f, 0x20, 0xc0], 2, 8, &mut planes);
+        assert_eq!(planes, [127, 128, 0x00, 0xa0]);
+        split(&[0x00, 0x3c, 0x00, 0xc1], 2, 5, &mut planes);
+        assert_eq!(planes, [15, 16, 0x00, 0xa0]);
     }
 }

@@ -11,8 +11,10 @@ use crate::support::{Outcome, Sandbox, files_under, profile, random, weights};
 
 const FIRST: &str = "sha256:1a7a86e76dbbd52de6ea29e6586ce3dd0d8c27fa9faef844ef672eeab2b51ca6";
 const SECOND: &str = "sha256:9f95b48a1e67418a7cc22ef50a3b29a5566c0bceb59c71a863164ae62109aa92";
+const THIRD: &str = "sha256:807c3454ddb00902089923c554bb2537c23d152cdb3afdac34bac0fe0906b446";
 
-/// The trees in `store-v1`. They use every codec, zeros, and a file of more than one span.
+/// The trees in `store-v1`. They use every codec, zeros, and files of several spans. The third's
+/// main pack has been repacked, so it holds only the middle of its stream.
 fn write_trees(sandbox: &Sandbox) {
     let bf16 = weights(1, 40_000);
     let f32: Vec<u8> =
@@ -36,6 +38,12 @@ fn write_trees(sandbox: &Sandbox) {
             sandbox.chmod(format!("{tree}/{path}"), mode);
         }
     }
+    sandbox.write("third/odd", [&[7], &weights(6, 30_000)[..]].concat());
+    sandbox.write("third/five-spans", [&vec![0; 17 << 20][..], b"end"].concat());
+    ["third/odd", "third/five-spans"].into_iter().for_each(|path| sandbox.chmod(path, 0o644));
+    let mut extended = profile();
+    extended["extra"] = serde_json::json!({"driver": "2026.4.1"});
+    sandbox.write("extra.json", extended.to_string());
     sandbox.write("request.json", profile().to_string());
 }
 
@@ -61,7 +69,15 @@ fn a_version_1_store_opens_whole() {
     let refs: Vec<_> = listed["refs"].as_array().unwrap().iter().collect();
     let refs: Vec<_> =
         refs.iter().map(|row| ["name", "manifest"].map(|key| row[key].as_str().unwrap())).collect();
-    assert_eq!(refs, [["model/current", SECOND], ["model/second", SECOND], [&long_name(), FIRST]]);
+    assert_eq!(
+        refs,
+        [
+            ["model/current", SECOND],
+            ["model/second", SECOND],
+            [&long_name(), FIRST],
+            ["repacked", THIRD]
+        ]
+    );
     assert_eq!(
         sandbox.run("inspect --json model/current").ok().json()["history"][1]["manifest"],
         FIRST
@@ -72,6 +88,8 @@ fn a_version_1_store_opens_whole() {
     sandbox.assert_same("first", "old");
     sandbox.run("prepare --request request.json --dir new model/*").ok();
     sandbox.assert_same("second", "new");
+    sandbox.run("prepare --request extra.json --dir odd *").ok();
+    sandbox.assert_same("third", "odd");
 }
 
 #[test]
