@@ -15,7 +15,7 @@ use super::fingerprint::fingerprints;
 use crate::context::Ctx;
 use crate::digest::Checksum;
 use crate::error::Result;
-use crate::format::span::{SPAN_BYTES, SpanHash, hash_span, span_count, span_range};
+use crate::format::span::{SPAN_BYTES, SpanHash, SpanHasher, span_count, span_range};
 use crate::tree::SourceTree;
 
 // No reader depends on these, but a push shares bytes only with pushes that cut alike.
@@ -26,8 +26,9 @@ const MEAN_EXCESS: usize = 2048;
 pub const MAX_CHUNK: usize = 16384;
 
 const BLOCK_BYTES: usize = SPAN_BYTES as usize + MAX_CHUNK;
-/// Few enough to be still in the processor's cache when they are fingerprinted.
-const CHUNKS_AT_ONCE: usize = 128;
+/// A span is read, hashed, cut and fingerprinted this much at a time, while it is in the
+/// processor's cache.
+const SLICE_BYTES: usize = 256 << 10;
 const MOST_FILES_IN_BLOCK: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -158,21 +159,26 @@ fn read_block(tree: &SourceTree, mut block: Block) -> Result<Block> {
     for part in &mut block.parts {
         let source = &tree.files[part.file];
         let bytes = &mut block.buffer[part.bytes.clone()];
-        source.read_at(part.span as u64 * SPAN_BYTES, bytes)?;
-        part.hash = hash_span(source.size, part.span, &bytes[..part.span_len]);
-        let mut start = 0;
-        while start < part.span_len {
-            start = cut_some(bytes, start..part.span_len, CHUNKS_AT_ONCE, &mut part.cuts);
+        let mut hasher = SpanHasher::new(source.size, part.span);
+        let (mut read, mut cut) = (0, 0);
+        for start in (0..part.span_len.max(1)).step_by(SLICE_BYTES) {
+            let end = part.span_len.min(start + SLICE_BYTES);
+            let reach = bytes.len().min(end + MAX_CHUNK);
+            source.read_at(part.span as u64 * SPAN_BYTES + read as u64, &mut bytes[read..reach])?;
+            read = reach;
+            hasher.update(&bytes[start..end]);
+            cut = cut_some(&bytes[..read], cut..end, &mut part.cuts);
         }
+        part.hash = hasher.finish();
     }
     Ok(block)
 }
 
-/// Appends up to `most` chunks that start within `starts`, and returns where the last one ends.
-fn cut_some(bytes: &[u8], starts: Range<usize>, most: usize, cuts: &mut Vec<Cut>) -> usize {
-    let mut chunks = Vec::with_capacity(most);
+/// Appends the chunks that start within `starts`, and returns where the last one ends.
+fn cut_some(bytes: &[u8], starts: Range<usize>, cuts: &mut Vec<Cut>) -> usize {
+    let mut chunks = Vec::new();
     let mut end = starts.start;
-    while end < starts.end && chunks.len() < most {
+    while end < starts.end {
         let window = &bytes[end..bytes.len().min(end + MAX_CHUNK)];
         let len = match is_zeros(window) {
             true => window.len(),
@@ -217,7 +223,7 @@ fn align(cuts: &mut Vec<Cut>, bytes: &[u8], span_len: usize, mut start: usize) -
         match cuts.binary_search_by_key(&(start as u32), |cut| cut.start) {
             Ok(place) => break place,
             Err(_) if start >= span_len => break cuts.len(),
-            Err(_) => start = cut_some(bytes, start..span_len, 1, &mut lead),
+            Err(_) => start = cut_some(bytes, start..start + 1, &mut lead),
         }
     };
     cuts.splice(..rejoined, lead);
@@ -239,7 +245,7 @@ mod tests {
         bytes[2 * span - 50_000..2 * span + 90_000].fill(7);
         bytes[100_000..200_000].fill(0);
         let mut cuts = Vec::new();
-        cut_some(&bytes, 0..bytes.len(), bytes.len() / MIN_CHUNK + 1, &mut cuts);
+        cut_some(&bytes, 0..bytes.len(), &mut cuts);
         let expected: Vec<_> =
             cuts.iter().map(|cut| (u64::from(cut.start), cut.content, cut.len as usize)).collect();
 

@@ -141,9 +141,9 @@ impl Known {
         }
         self.blocks_seen += 1;
         let mut hooked = BTreeSet::new();
-        for (_, content, _) in block.parts.iter().flat_map(|part| block.chunks(part)) {
+        for (_, content, bytes) in block.parts.iter().flat_map(|part| block.chunks(part)) {
             if let Content::Data(fingerprint) = content
-                && !self.tables.contains(fingerprint)
+                && !self.tables.contains(fingerprint, bytes.len() as u16)
             {
                 let packs = self.index.hooked_by(fingerprint).filter(|n| self.is_loadable(*n));
                 hooked.extend(packs.take(MOST_PACKS_PER_HOOK));

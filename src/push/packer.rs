@@ -11,13 +11,15 @@ use super::tables::MOST_CHUNKS_IN_TABLE;
 use crate::context::{Ctx, Task};
 use crate::digest::StreamId;
 use crate::error::Result;
-use crate::format::codec::{MAX_FRAME_BYTES, encode_frame};
+use crate::format::codec::encode_frame;
 use crate::format::index::IndexEntry;
 use crate::format::pack::{Chunk, Frame, NewPack, PackRef};
 use crate::store::Batch;
 
 /// Large enough that a request's latency matters little, small enough to hold several in memory.
 const STREAM_BYTES: u32 = 12 << 20;
+/// A smaller frame costs more to handle, and a larger one more to fetch for a few of its bytes.
+const FRAME_BYTES: usize = 224 << 10;
 /// Later variants use scattered changes piecemeal, and fetch a whole frame for each piece.
 const PATCHWORK_FRAME_BYTES: usize = 64 << 10;
 /// The widest word of the plane codec.
@@ -63,7 +65,7 @@ impl Packer {
 
     /// A large file gets frames of its own, so that its codec is chosen for it alone.
     pub fn begin_file(&mut self, size: u64) {
-        let is_large = size >= MAX_FRAME_BYTES as u64;
+        let is_large = size >= FRAME_BYTES as u64;
         if let Some(open) = self.open.as_mut().filter(|_| is_large || self.in_large_file) {
             open.end_frame(&self.ctx);
         }
@@ -90,12 +92,12 @@ impl Packer {
         let is_new_run =
             std::mem::replace(&mut self.file_end, file_offset + bytes.len() as u64) != file_offset;
         let room =
-            if is_new_run && self.in_large_file { PATCHWORK_FRAME_BYTES } else { MAX_FRAME_BYTES };
+            if is_new_run && self.in_large_file { PATCHWORK_FRAME_BYTES } else { FRAME_BYTES };
         if open.filling.len() + padding as usize + bytes.len() > room {
             open.end_frame(&self.ctx);
         }
         if open.filling.is_empty() {
-            open.filling.reserve_exact(MAX_FRAME_BYTES);
+            open.filling.reserve_exact(FRAME_BYTES);
         } else {
             open.filling.extend(&[0; ALIGNMENT as usize][..padding as usize]);
         }

@@ -52,27 +52,28 @@ fn chunk_at(slots: &[Option<Slot>], spot: Spot) -> Option<&Chunk> {
 }
 
 impl Tables {
-    fn spot_of(&self, fingerprint: Checksum) -> Option<Spot> {
-        let is_it = |&spot: &Spot| {
-            chunk_at(&self.slots, spot).is_some_and(|c| c.fingerprint == fingerprint)
-        };
-        self.spots.find(fingerprint.prefix(), is_it).copied()
+    /// Lengths are compared too, since trailing zeros do not change a fingerprint.
+    fn holds(&self, spot: Spot, fingerprint: Checksum, len: u16) -> bool {
+        chunk_at(&self.slots, spot)
+            .is_some_and(|chunk| (chunk.fingerprint, chunk.len) == (fingerprint, len))
     }
 
-    pub fn contains(&self, fingerprint: Checksum) -> bool {
-        self.spot_of(fingerprint).is_some()
+    fn spot_of(&self, fingerprint: Checksum, len: u16) -> Option<Spot> {
+        self.spots.find(fingerprint.prefix(), |&spot| self.holds(spot, fingerprint, len)).copied()
+    }
+
+    pub fn contains(&self, fingerprint: Checksum, len: u16) -> bool {
+        self.spot_of(fingerprint, len).is_some()
     }
 
     /// Where a chunk is stored. The chunk after the last one found is tried first: that keeps
     /// extents long where a chunk is stored more than once.
     pub fn find(&mut self, fingerprint: Checksum, len: u16) -> Option<Location> {
-        let is_it = |&spot: &Spot| {
-            chunk_at(&self.slots, spot)
-                .is_some_and(|c| c.fingerprint == fingerprint && c.len == len)
-        };
         let following =
             self.last_found.map(|last| Spot { chunk: last.chunk.wrapping_add(1), ..last });
-        let spot = following.filter(is_it).or_else(|| self.spot_of(fingerprint).filter(is_it))?;
+        let spot = following
+            .filter(|&spot| self.holds(spot, fingerprint, len))
+            .or_else(|| self.spot_of(fingerprint, len))?;
         self.last_found = Some(spot);
         self.clock += 1;
         let Slot { table, last_used } = self.slots[usize::from(spot.table)].as_mut()?;
