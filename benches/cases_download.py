@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import permutations
 from pathlib import Path
 
 import network
 import tools
 import trees
-from cases_scale import medium_gigabytes
+from cases_scale import medium_gigabytes, moved
 from measure import Bench, Contender, remove, synced
-from results import Result, Series
+from results import Figure, Result, Series
 from trees import Tree
 
 # The wanted build is pushed last, so that most of it lies in another build's packs.
@@ -96,6 +97,29 @@ def gigabit(bench: Bench, result: Result) -> None:
             runs = bench.race(result, ours + peers, bench.rounds)
     compare(result, "Cold `prepare`, 1 Gbit/s", runs, "onggi", COPIERS, 0.72, 0.67)
     compare(result, "Variant switch, 1 Gbit/s", runs, "onggi switch", COPIERS, 0.15, 0.08)
+
+
+def switches(bench: Bench, result: Result) -> None:
+    """From each build to each other one, keeping the costliest switch of each kind."""
+    held, worst = bench.scratch / "held", dict[str, Figure]()
+    with network.minio(bench):
+        publish_builds(bench)
+        for old, new in permutations(BUILDS, 2):
+            request = tools.profile(bench, new)
+            for flag, source in (("--cache", "a cache"), ("--base-dir", "a base folder")):
+                remove(held)
+                if flag == "--cache":
+                    prefetch(bench, held, old)
+                else:
+                    bench.run([bench.onggi, "--store", tools.STORE, "pull", old, held])
+                goal, most = ("the first-pushed", 16) if new == HELD else ("a later-pushed", 1.2)
+                what = f"On the wire: to {goal} variant from {source}, worst pair"
+                command = tools.prepare(bench, new, flag, held, request=request)
+                switch = tools.download(bench, new, command, Tree(bench.corpus / new))
+                # The figure is all that is kept of these runs.
+                figure = moved(bench, Result({}), what, switch, most)
+                worst[what] = max(worst.get(what, figure), figure, key=lambda it: it.value)
+    result.figures.extend(worst.values())
 
 
 def distant(bench: Bench, result: Result) -> None:

@@ -131,9 +131,12 @@ def large(bench: Bench, result: Result) -> None:
             f"switch to large/b, {size}", tools.prepare(bench, "large/b", "--replace")
         )
         switch.check = lambda: b.check(tools.destination(bench))
-        seconds = bench.alone(result, switch).seconds
-        stats = json.loads(bench.output)["stats"]
-        fetched = (stats["read_bytes"] + stats["metadata_bytes"]) / MB
-        note = f"{stats['requests']} requests; {seconds:.1f} s"
-        what = f"Fetched: `large/a` to `large/b` by `--replace`, {size}"
-        figures.append(Figure(what, fetched, "MB", 2, note=note))
+        what = f"On the wire: `large/a` to `large/b` by `--replace`, {size}"
+        figures.append(moved(bench, result, what, switch, 2))
+
+
+def moved(bench: Bench, result: Result, what: str, switch: Contender, most_mb: float) -> Figure:
+    """The bytes that one `prepare` moves, in both directions and with all headers."""
+    (sample,) = bench.alone(result, switch).samples
+    note = f"{json.loads(bench.output)['stats']['requests']} requests; {sample.seconds:.1f} s"
+    return Figure(what, sample.wire_bytes / MB, "MB", most_mb, note=note)

@@ -68,8 +68,10 @@ def pull(bench: Bench, ref: str, store: str = STORE) -> Command:
     return [bench.onggi, "--store", store, "pull", "--no-sync", ref, destination(bench)]
 
 
-def prepare(bench: Bench, candidate: str, *flags: str | Path) -> Command:
-    where: Command = ["--request", profile(bench), "--dir", destination(bench)]
+def prepare(
+    bench: Bench, candidate: str, *flags: str | Path, request: Path | None = None
+) -> Command:
+    where: Command = ["--request", request or profile(bench), "--dir", destination(bench)]
     return [bench.onggi, "--store", STORE, "prepare", *where, *flags, candidate]
 
 
