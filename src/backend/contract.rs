@@ -126,7 +126,8 @@ async fn times_come_from_one_clock(store: &Client) {
     assert!(expected.contains(&store.list("timed/").await.unwrap()[0].modified));
 }
 
-async fn the_server_checks_every_upload(proxy: &Proxy) {
+/// Returns whether large uploads went by CRC32C once the server had been probed.
+async fn the_server_checks_every_upload(proxy: &Proxy) -> bool {
     let store = backend(&proxy.store(), Some((ACCESS_KEY, SECRET_KEY)), REGION);
     for (len, is_probed) in [(10, false), (3 << 20, false), (3 << 20, true)] {
         if is_probed {
@@ -138,6 +139,13 @@ async fn the_server_checks_every_upload(proxy: &Proxy) {
         assert!(error.transient && error.cause.contains("damaged on its way"), "{error}");
         assert_eq!(store.stat("checked/a").await.unwrap(), None);
     }
+    // After a refusal, whatever its cause, uploads go by MD5 again.
+    store.put("checked/after", content(3 << 20).into()).await.unwrap();
+    let sent = |key: &str, header: &str| {
+        proxy.requests().iter().any(|it| it.target.contains(key) && it.headers.contains_key(header))
+    };
+    assert!(sent("checked/after", "content-md5"));
+    sent("checked/whole", "x-amz-checksum-crc32c")
 }
 
 async fn mistakes_are_named(store: &str, has_regions: bool) {
@@ -159,12 +167,16 @@ async fn mistakes_are_named(store: &str, has_regions: bool) {
     }
 }
 
-async fn an_s3_server_honours_the_contract(address: std::net::SocketAddr, has_regions: bool) {
+async fn an_s3_server_honours_the_contract(
+    address: std::net::SocketAddr,
+    has_regions: bool,
+    checks_crc32c: bool,
+) {
     let store = store_at(address);
     // A neighbour whose prefix starts as ours does.
     client(&store.replace("store/", "store2")).put("refs/x", Body::default()).await.unwrap();
     honours_the_contract(&client(&store)).await;
-    the_server_checks_every_upload(&Proxy::to(address)).await;
+    assert_eq!(the_server_checks_every_upload(&Proxy::to(address)).await, checks_crc32c);
     mistakes_are_named(&store, has_regions).await;
 
     let odd = client(&store.replace("store/", "a b+c/모델=1%20"));
@@ -182,26 +194,26 @@ async fn a_folder() {
 #[tokio::test]
 async fn the_in_process_server() {
     let server = S3::start();
-    an_s3_server_honours_the_contract(server.address(), true).await;
+    an_s3_server_honours_the_contract(server.address(), true, false).await;
 }
 
 #[tokio::test]
 #[ignore = "needs weed on PATH"]
 async fn seaweedfs() {
     let server = RealS3::start("seaweedfs");
-    an_s3_server_honours_the_contract(server.address(), false).await;
+    an_s3_server_honours_the_contract(server.address(), false, false).await;
 }
 
 #[tokio::test]
 #[ignore = "needs minio on PATH"]
 async fn minio() {
     let server = RealS3::start("minio");
-    an_s3_server_honours_the_contract(server.address(), true).await;
+    an_s3_server_honours_the_contract(server.address(), true, true).await;
 }
 
 #[tokio::test]
 #[ignore = "needs garage on PATH"]
 async fn garage() {
     let server = RealS3::start("garage");
-    an_s3_server_honours_the_contract(server.address(), true).await;
+    an_s3_server_honours_the_contract(server.address(), true, true).await;
 }

@@ -43,7 +43,13 @@ impl Marking {
     pub async fn mark(&self, keys: &BTreeSet<String>) -> Result<()> {
         for keys in keys.iter().collect::<Vec<_>>().chunks(KEYS_PER_MARK) {
             let keys = keys.iter().map(|&key| key.clone()).collect();
-            self.store.put_mark(keys, |mark| self.written.lock().push(mark)).await?;
+            let marked = self.store.put_mark(keys, |mark| self.written.lock().push(mark)).await;
+            marked.map_err(|error| match error.kind {
+                Kind::NoSpace => {
+                    error.hint("gc writes a list of what it deletes first, so free a megabyte")
+                }
+                _ => error,
+            })?;
         }
         Ok(())
     }

@@ -216,10 +216,13 @@ impl Planner<'_> {
         let Snapshot { refs, names, .. } = self.snapshot;
         let current = refs.iter().filter(|(_, history)| history.target() == Some(digest));
         let (subject, removal) = match current.filter_map(|(label, _)| names.get(label)).next() {
-            Some(name) => (format!("{name} ({digest})"), format!("`onggi rm-ref {name}` and ")),
+            Some(name) => (format!("{name} ({digest})"), format!("run `onggi rm-ref {name}` and ")),
             None => (digest.to_string(), String::new()),
         };
         Error::corrupt(format!("gc has stopped because it cannot tell what {subject} needs: {why}"))
-            .hint(format!("{REPAIR_HINT}, or give it up with {removal}`onggi gc --grace 0s`"))
+            .hint(format!(
+                "{REPAIR_HINT}, or {removal}wait out the grace period \
+             (`onggi gc --grace 0s` ends that for every artifact)"
+            ))
     }
 }

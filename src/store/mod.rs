@@ -76,10 +76,13 @@ impl Store {
         Ok(Self::on(client))
     }
 
-    /// For serving frames, which their checksums vouch for: a store that is down for now will do.
+    /// For serving frames, which their checksums vouch for: a store that is down, or yet to be
+    /// made, will do.
     pub async fn open_unless_down(client: Client, patience: Duration) -> Result<Arc<Self>> {
         let cause = match tokio::time::timeout(patience, Self::open(client.clone())).await {
-            Ok(Err(error)) if error.kind == Kind::Unavailable => error.cause,
+            Ok(Err(error)) if matches!(error.kind, Kind::Unavailable | Kind::NotFound) => {
+                error.cause
+            }
             Ok(opened) => return opened,
             Err(_) => format!("{} does not answer", client.location()),
         };

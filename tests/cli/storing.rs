@@ -1,6 +1,6 @@
 //! What a push sends, and what comes back.
 
-use crate::support::{Request, Sandbox, Scene, random, size_of_tree, weights};
+use crate::support::{ALWAYS, Fault, Request, Sandbox, Scene, random, size_of_tree, weights};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -93,6 +93,9 @@ fn a_retiled_build_is_found_in_many_packs_and_read_once() {
     let scene = Scene::empty();
     let content = random(1, 62 * MIB);
     stored(&scene, "decode", &content);
+    // A push this large probes the server, and this one does not check CRC32C.
+    let by_crc32c = |request: &Request| request.headers.contains_key("x-amz-checksum-crc32c");
+    assert_eq!(scene.proxy.count(by_crc32c), 1);
     let written = stored(&scene, "prefill", &retiled(&content, 64 * KIB));
     assert!(written < content.len() / 6, "{written} bytes");
 
@@ -202,4 +205,21 @@ fn verify_finds_damage_that_only_a_cache_or_a_copy_would_meet() {
         scene.run(&format!("pull one out-{at}")).ok();
         scene.run("verify --json one").fails("corrupt");
     }
+}
+
+#[test]
+fn files_that_differ_only_in_trailing_zeros_stay_apart() {
+    let sandbox = Sandbox::new();
+    for zeros in [0, 1, 500] {
+        stored(&sandbox, &zeros.to_string(), &[&b"text"[..], &vec![0; zeros]].concat());
+    }
+}
+
+#[test]
+fn a_read_only_gateway_can_be_pulled_from() {
+    let scene = Scene::with_variants();
+    scene.proxy.inject(ALWAYS, Request::is_write, Fault::Refuse(405, "MethodNotAllowed"));
+    scene.run("pull a out").ok();
+    scene.assert_same("a", "out");
+    scene.run("push --json a").fails("denied");
 }

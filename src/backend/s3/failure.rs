@@ -222,6 +222,11 @@ impl Refusal {
                 "the proxy wants a login",
                 "put user:password@ into HTTP_PROXY, or list the store in NO_PROXY",
             ),
+            (405 | 501, _) => failed(
+                Kind::Denied,
+                "the server does not allow that",
+                "check that the endpoint is an S3 server, and not a read-only one",
+            ),
             (507, _) => failed(Kind::NoSpace, "the store is full", space),
             (_, code) if code.contains("Quota") || message.contains("quota") => {
                 failed(Kind::NoSpace, "the store is full", space)

@@ -10,10 +10,10 @@
 //! sandbox.run("pull model out").ok();
 //! assert_same_tree(&sandbox.path("src"), &sandbox.path("out"));
 //! ```
-#![allow(dead_code, unused_imports)]
 
 mod data;
 mod kernel;
+#[allow(dead_code, reason = "the backend's own tests use the rest")]
 pub mod net;
 mod sandbox;
 mod scene;

@@ -84,10 +84,6 @@ impl Request {
         matches!(&*self.method, "PUT" | "DELETE")
     }
 
-    pub fn is_list(&self) -> bool {
-        self.target.contains("list-type=2")
-    }
-
     /// Whether it is `method` on a key in the store's folder `group`.
     pub fn is(&self, method: &str, group: &str) -> bool {
         self.method == method && self.target.contains(&format!("/{group}/"))
