@@ -6,7 +6,7 @@ use std::net::{SocketAddr, TcpStream};
 use rustix::process::Signal;
 
 use super::*;
-use crate::support::{ALWAYS, Child, Command, Fault, wait_until};
+use crate::support::{ALWAYS, Child, Command, Fault, wait_until, with_mounts};
 
 const TOKEN: &str = "kq3-the-fleets-token";
 const DROPPED: &str = "going on without the peer";
@@ -65,6 +65,27 @@ fn a_warm_peer_serves_a_client_with_or_without_a_cache_and_never_through_a_proxy
     assert_eq!(sent, 2 * site.size_of("warm/v1/streams"));
     assert_eq!(site.pull("model", "--cache cache").stat("peer_bytes"), 0);
     assert_eq!(peer.metric("sent_bytes_total"), sent);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_name_with_several_addresses_is_several_peers() {
+    let site = Site::new();
+    let first = Peer::warm(&site);
+    let port = first.address.port();
+    let second =
+        Peer::start(site.command(&format!("peer serve --listen 127.0.0.2:{port} --cache other")));
+    site.push("other", &model(2, MIB));
+    site.run("prefetch --cache other other").ok();
+    site.write("hosts", "127.0.0.1 fleet\n127.0.0.2 fleet\n");
+    with_mounts(&site, |mount| {
+        mount("--bind hosts /etc/hosts");
+        for name in ["model", "other"] {
+            let pull = site.command(&format!("pull --json --peers fleet:{port} {name} out-{name}"));
+            assert_eq!(pull.env("RESOLV_MULTI", "on").run().ok().stat("read_bytes"), 0);
+        }
+    });
+    assert!(first.metric("sent_bytes_total") > 0 && second.metric("sent_bytes_total") > 0);
 }
 
 #[test]
