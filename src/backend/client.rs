@@ -219,7 +219,9 @@ impl Client {
         let mut objects = Vec::new();
         let mut next = None;
         loop {
+            let asked = Instant::now();
             let page = self.retried(|| self.backend.list(prefix, next.clone())).await?;
+            self.ctx.traffic.listing_took(asked.elapsed());
             objects.extend(page.objects);
             next = page.next;
             if next.is_none() {

@@ -33,7 +33,8 @@ pub fn run() -> ExitCode {
     let console = Console::install(global.quiet, global.verbose);
     let report = Report::new(global.json || command.always_prints_json(), console.clone());
     let runtime = tokio::runtime::Builder::new_multi_thread()
-        .worker_threads(limits.threads.min(8))
+        // These only move bytes, and more of them would mostly wake each other.
+        .worker_threads(limits.threads.div_ceil(2))
         .enable_all()
         .build();
     let runtime = match runtime {

@@ -11,6 +11,8 @@ pub struct Limits {
     pub threads: usize,
     /// Requests to the store or to peers that are under way at once.
     pub connections: usize,
+    /// Streams read at once from a store with no latency to hide. More would only queue in buffers.
+    pub near_streams: usize,
     /// The cgroup's memory limit, towards which the page cache counts.
     pub memory: Option<u64>,
 }
@@ -23,7 +25,7 @@ impl Limits {
         let own_groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
         let mut limits = Self::of(cores, memory_limit(Path::new("/sys/fs/cgroup"), &own_groups));
         if let Some(workers) = workers {
-            limits.connections = workers;
+            (limits.connections, limits.near_streams) = (workers, workers);
             limits.threads = limits.threads.min(workers);
         }
         limits
@@ -31,9 +33,11 @@ impl Limits {
 
     pub fn of(cores: usize, memory: Option<u64>) -> Self {
         let affordable = |each: u64| memory.map_or(usize::MAX, |limit| (limit / each) as usize);
+        let connections = (cores * 4).clamp(24, 64).min(affordable(12 * MIB)).max(2);
         Self {
             threads: cores.min(16).min(affordable(32 * MIB)).max(1),
-            connections: (cores * 4).clamp(24, 64).min(affordable(12 * MIB)).max(2),
+            connections,
+            near_streams: (cores * 4).max(8).min(connections),
             memory,
         }
     }

@@ -1,6 +1,7 @@
 //! Counters that operations raise and the command line reads.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -36,6 +37,19 @@ pub struct Traffic {
     pub base: Counter,
     /// Packs written to the store.
     pub written: Counter,
+    quickest_listing: Mutex<Option<Duration>>,
+}
+
+impl Traffic {
+    pub fn listing_took(&self, time: Duration) {
+        let mut quickest = self.quickest_listing.lock();
+        *quickest = Some(quickest.map_or(time, |quickest| quickest.min(time)));
+    }
+
+    /// Whether the store has been seen to answer so soon that there is no latency to hide.
+    pub fn is_store_near(&self) -> bool {
+        self.quickest_listing.lock().is_some_and(|time| time < Duration::from_millis(4))
+    }
 }
 
 /// The step that is under way, in bytes.

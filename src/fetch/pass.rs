@@ -113,10 +113,12 @@ impl Pass {
         if !self.exhaustive {
             ctx.progress.begin("fetching", wants.bytes);
         }
+        let is_near = self.sources.peers.is_none() && ctx.traffic.is_store_near();
+        let at_once = if is_near { ctx.limits.near_streams } else { ctx.limits.connections };
         let wanted = wants.streams.into_iter().enumerate().filter(|(_, pieces)| !pieces.is_empty());
         let streams = stream::iter(wanted)
             .map(|(place, pieces)| Task::spawn(self.clone().fetch_stream(place, pieces).boxed()))
-            .buffer_unordered(ctx.limits.connections)
+            .buffer_unordered(at_once)
             .map(|outcome| self.tolerate(outcome))
             .try_collect::<()>();
         match futures::try_join!(streams, self.fill_locally(wants.local)) {

@@ -158,7 +158,7 @@ fn entropy(counts: &Histogram) -> f32 {
 
 /// Whether short runs of bytes recur in the frame, as they do in text, graphs and tables.
 fn repeats(content: &[u8], width: usize) -> bool {
-    const PROBES: usize = 2048;
+    const PROBES: usize = 1024;
     if width == 1 && content[..SAMPLE].is_ascii() {
         return true;
     }
@@ -169,7 +169,7 @@ fn repeats(content: &[u8], width: usize) -> bool {
     for start in (0..content.len() - 8).step_by(stride) {
         let run = u64::from_le_bytes(std::array::from_fn(|i| content[start + i]));
         let hash = (run ^ 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        let (slot, tag) = (&mut seen[(hash >> 52) as usize], (hash >> 20) as u32 | 1);
+        let (slot, tag) = (&mut seen[(hash >> 53) as usize], (hash >> 20) as u32 | 1);
         hits += usize::from(*slot == tag);
         *slot = tag;
     }
