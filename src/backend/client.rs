@@ -282,6 +282,15 @@ impl RangeReader {
         }
     }
 
+    /// Like [`Self::take`], for bytes that are not payload.
+    pub async fn take_metadata(&mut self, len: usize) -> Result<Bytes> {
+        let bytes = self.take(len).await?;
+        let traffic = &self.client.ctx.traffic;
+        traffic.read.subtract(len as u64);
+        traffic.metadata.add(len as u64);
+        Ok(bytes)
+    }
+
     async fn receive(&mut self) -> Result<Bytes> {
         loop {
             match self.try_receive().await {

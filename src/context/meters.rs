@@ -13,6 +13,10 @@ impl Counter {
         self.0.fetch_add(amount, Relaxed);
     }
 
+    pub fn subtract(&self, amount: u64) {
+        self.0.fetch_sub(amount, Relaxed);
+    }
+
     pub fn set(&self, value: u64) {
         self.0.store(value, Relaxed);
     }

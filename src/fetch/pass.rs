@@ -7,19 +7,21 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures::future::{FutureExt, try_join_all};
-use futures::stream::{self, Stream, StreamExt, TryStreamExt};
+use futures::stream::{self, BoxStream, Stream, StreamExt, TryStreamExt};
 use parking_lot::{Mutex, RwLock};
 
 use super::base::{Base, BaseReader};
-use super::wants::{LocalPiece, Piece, Share, Wants, share_out, share_out_in_pack};
+use super::wants::{
+    LocalPiece, Piece, Share, Wants, need_a_full_pack, share_out, share_out_in_pack,
+};
 use super::{Job, Output, Sources};
 use crate::context::Task;
 use crate::digest::StreamId;
 use crate::error::{Error, Kind, Result};
 use crate::format::codec::{MAX_FRAME_BYTES, decode_frame};
-use crate::format::pack::{Frame, PackId, PackedFrame};
+use crate::format::pack::{Frame, PackId, PackRef, PackedFrame};
 use crate::format::record::Record;
-use crate::store::{coalesce, damaged_frame};
+use crate::store::{FrameReader, coalesce, damaged_frame};
 
 /// Enough work for one CPU job to repay queueing it, and little enough to cancel promptly.
 const CACHED_FRAMES_PER_JOB: usize = 8;
@@ -215,34 +217,70 @@ impl Pass {
             if rest.is_empty() {
                 break;
             }
-            let store = self.sources.store().await?;
-            let head = {
-                let _connection = self.sources.connections.acquire().await;
-                if self.exhaustive {
-                    self.tolerate(
-                        store.pinned_tables(pack).await.map(drop).map_err(Failure::of_store),
-                    )?;
-                }
-                store.head(pack).await.map_err(Failure::of_store)?
-            };
-            let shares;
-            (shares, rest) = share_out_in_pack(&rest, head);
-            let shares = self.take_from_peers(pack.id, shares).await?;
-            let read_run = |run: Vec<Share<PackedFrame>>| async {
-                let _connection = self.sources.connections.acquire().await;
-                let frames =
-                    store.read_frames(pack.id, run.iter().map(|share| share.source).collect());
-                let arrivals = frames.zip(stream::iter(run)).map(|(frame, share)| {
-                    frame.map(|(_, stored)| (share, stored)).map_err(Failure::of_store)
-                });
-                self.accept_all(pack.id, arrivals.boxed(), false).await
-            };
-            try_join_all(coalesce(shares, |share| &share.source).into_iter().map(read_run)).await?;
+            rest = self.take_from_pack(pack, &rest, stream.packs.len() == 1).await?;
         }
         if !rest.is_empty() {
             return Err(Failure::Damage(super::uncovered(stream.id)));
         }
         Ok(())
+    }
+
+    /// Returns the pieces that the pack does not hold.
+    async fn take_from_pack(
+        self: &Arc<Self>,
+        pack: &PackRef,
+        pieces: &[Piece],
+        is_only_pack: bool,
+    ) -> Result<Vec<Piece>, Failure> {
+        let store = self.sources.store().await?;
+        let connection = self.sources.connections.acquire().await;
+        if self.exhaustive {
+            self.tolerate(store.pinned_tables(pack).await.map(drop).map_err(Failure::of_store))?;
+        }
+        let (head, under_way) =
+            if is_only_pack && self.sources.peers.is_none() && need_a_full_pack(pieces) {
+                store.head_and_frames(pack).await.map(|(head, frames)| (head, Some(frames)))
+            } else {
+                store.head(pack).await.map(|head| (head, None))
+            }
+            .map_err(Failure::of_store)?;
+        let (shares, rest) = share_out_in_pack(pieces, head);
+        // Kept only if it has just what we need. Otherwise the guess has cost some buffered bytes.
+        let under_way = under_way.filter(|frames: &FrameReader| {
+            let touch = |pair: &[Share<PackedFrame>]| {
+                pair[0].source.stored_range().end == pair[1].source.stored_range().start
+            };
+            shares.first().is_some_and(|first| frames.is_at(&first.source))
+                && shares.windows(2).all(touch)
+        });
+        let frames_of = |run: &[Share<PackedFrame>]| run.iter().map(|share| share.source).collect();
+        if let Some(frames) = under_way {
+            return self
+                .accept_run(pack.id, frames.read(frames_of(&shares)), shares)
+                .await
+                .map(|()| rest);
+        }
+        drop(connection);
+
+        let shares = self.take_from_peers(pack.id, shares).await?;
+        let read_run = |run: Vec<Share<PackedFrame>>| async {
+            let _connection = self.sources.connections.acquire().await;
+            self.accept_run(pack.id, store.read_frames(pack.id, frames_of(&run)), run).await
+        };
+        try_join_all(coalesce(shares, |share| &share.source).into_iter().map(read_run)).await?;
+        Ok(rest)
+    }
+
+    async fn accept_run(
+        self: &Arc<Self>,
+        pack: PackId,
+        frames: BoxStream<'static, Result<(PackedFrame, Bytes)>>,
+        run: Vec<Share<PackedFrame>>,
+    ) -> Result<(), Failure> {
+        let arrivals = frames.zip(stream::iter(run)).map(|(frame, share)| {
+            frame.map(|(_, stored)| (share, stored)).map_err(Failure::of_store)
+        });
+        self.accept_all(pack, arrivals.boxed(), false).await
     }
 
     /// Returns the pieces that the cache could not give.

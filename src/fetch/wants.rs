@@ -6,8 +6,8 @@ use std::sync::Arc;
 use super::Output;
 use crate::context::Ctx;
 use crate::diff::{Place, RangePlan, Run};
-use crate::format::intervals::{keep_outermost, split_among};
-use crate::format::pack::{Frame, Head, PackedFrame};
+use crate::format::intervals::{Intervals, keep_outermost, split_among};
+use crate::format::pack::{FULL_STREAM_BYTES, Frame, Head, PackedFrame};
 use crate::format::record::Record;
 use crate::format::span::SPAN_BYTES;
 
@@ -158,4 +158,14 @@ pub fn share_out<F>(
 /// Shares `pieces` out among the frames of one pack.
 pub fn share_out_in_pack(pieces: &[Piece], head: Head) -> (Vec<Share<PackedFrame>>, Vec<Piece>) {
     share_out(pieces, head.frames, |packed| packed.frame)
+}
+
+/// Whether `pieces` cover so much of their stream that all frames of a full pack are needed, in which
+/// case its head and its frames can share a request.
+pub fn need_a_full_pack(pieces: &[Piece]) -> bool {
+    const LESS_THAN_A_FRAME: usize = 192 << 10;
+    let needed: Intervals =
+        pieces.iter().map(|piece| piece.offset..piece.offset + piece.len).collect();
+    needed.iter().map(|range| range.len()).sum::<usize>() + LESS_THAN_A_FRAME
+        >= FULL_STREAM_BYTES as usize
 }

@@ -13,6 +13,9 @@ use crate::digest::{Checksum, Nonce, StreamId};
 use crate::error::{Error, Result};
 
 pub const MAX_STREAM_BYTES: u32 = 1 << 30;
+/// Where this release ends a stream: large enough that a request's latency matters little, small
+/// enough to hold several in memory.
+pub const FULL_STREAM_BYTES: u32 = 12 << 20;
 pub const MAX_HEAD_BYTES: u32 = 4 << 20;
 pub const MAX_CHUNKS: usize = 1 << 20;
 const MAX_CHUNK_TABLE_BYTES: u32 = 32 << 20;

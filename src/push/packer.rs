@@ -13,11 +13,9 @@ use crate::digest::StreamId;
 use crate::error::Result;
 use crate::format::codec::encode_frame;
 use crate::format::index::IndexEntry;
-use crate::format::pack::{Chunk, Frame, NewPack, PackRef};
+use crate::format::pack::{Chunk, FULL_STREAM_BYTES, Frame, NewPack, PackRef};
 use crate::store::Batch;
 
-/// Large enough that a request's latency matters little, small enough to hold several in memory.
-const STREAM_BYTES: u32 = 12 << 20;
 /// A smaller frame costs more to handle, and a larger one more to fetch for a few of its bytes.
 const FRAME_BYTES: usize = 224 << 10;
 /// Later variants use scattered changes piecemeal, and fetch a whole frame for each piece.
@@ -50,8 +48,8 @@ struct OpenPack {
 impl Packer {
     pub fn new(ctx: &Ctx, batch: Arc<Batch>) -> Self {
         let wanted = ctx.limits.threads.clamp(4, 8).min(ctx.limits.connections) as u64;
-        let affordable =
-            ctx.limits.budget(wanted * u64::from(STREAM_BYTES), 5) / u64::from(STREAM_BYTES);
+        let affordable = ctx.limits.budget(wanted * u64::from(FULL_STREAM_BYTES), 5)
+            / u64::from(FULL_STREAM_BYTES);
         Self {
             ctx: ctx.clone(),
             batch,
@@ -74,7 +72,8 @@ impl Packer {
 
     pub fn is_full(&self) -> bool {
         self.open.as_ref().is_some_and(|open| {
-            open.end + MAX_CHUNK as u32 > STREAM_BYTES || open.chunks.len() == MOST_CHUNKS_IN_TABLE
+            open.end + MAX_CHUNK as u32 > FULL_STREAM_BYTES
+                || open.chunks.len() == MOST_CHUNKS_IN_TABLE
         })
     }
 

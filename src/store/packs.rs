@@ -53,6 +53,16 @@ impl Store {
         Head::decode_pinned(&start, pack).map_err(|error| error.about(pack.id.key()))
     }
 
+    /// Like [`Self::head`], from a request for the whole pack, which goes on with its frames.
+    pub async fn head_and_frames(&self, pack: &PackRef) -> Result<(Head, FrameReader)> {
+        let mut reader = self.client.read(pack.id.key(), 0..pack.size.into());
+        let start = reader.take_metadata(pack.head_len as usize).await?;
+        let head = Head::decode_pinned(&start, pack).map_err(|error| error.about(pack.id.key()))?;
+        reader.take_metadata((head.tables_len() - pack.head_len) as usize).await?;
+        let at = head.tables_len().into();
+        Ok((head, FrameReader { at, reader }))
+    }
+
     /// Both tables of a pack, in one request if `likely_len` covers them.
     pub async fn tables(&self, pack: PackId, likely_len: Option<u32>) -> Result<Tables> {
         let about = |error: Error| error.about(pack.key());
@@ -87,12 +97,7 @@ impl Store {
         let client = self.client.clone();
         let read_run = move |run: Vec<PackedFrame>| {
             let range = run[0].stored_range().start..run[run.len() - 1].stored_range().end;
-            let state = (client.read(pack.key(), range.clone()), range.start, run.into_iter());
-            stream::try_unfold(state, |(mut reader, at, mut run)| async move {
-                let Some(packed) = run.next() else { return Ok(None) };
-                let stored = take_frame(&mut reader, at, &packed).await?;
-                Ok(Some(((packed, stored), (reader, packed.stored_range().end, run))))
-            })
+            FrameReader { at: range.start, reader: client.read(pack.key(), range) }.read(run)
         };
         stream::iter(coalesce(frames, |packed| packed)).flat_map(read_run).boxed()
     }
@@ -119,9 +124,29 @@ impl Store {
     }
 }
 
-async fn take_frame(reader: &mut RangeReader, at: u64, packed: &PackedFrame) -> Result<Bytes> {
-    reader.take((packed.stored_range().start - at) as usize).await?;
-    reader.take(packed.frame.stored_len as usize).await
+/// One request for frames of a pack.
+pub struct FrameReader {
+    reader: RangeReader,
+    /// The position in the pack of the next byte.
+    at: u64,
+}
+
+impl FrameReader {
+    pub fn is_at(&self, packed: &PackedFrame) -> bool {
+        packed.stored_range().start == self.at
+    }
+
+    /// `run` is one of those that [`coalesce`] gives.
+    pub fn read(self, run: Vec<PackedFrame>) -> BoxStream<'static, Result<(PackedFrame, Bytes)>> {
+        let next = |(mut this, mut run): (Self, std::vec::IntoIter<PackedFrame>)| async move {
+            let Some(packed) = run.next() else { return Ok(None) };
+            this.reader.take((packed.stored_range().start - this.at) as usize).await?;
+            let stored = this.reader.take(packed.frame.stored_len as usize).await?;
+            this.at = packed.stored_range().end;
+            Ok(Some(((packed, stored), (this, run))))
+        };
+        stream::try_unfold((self, run.into_iter()), next).boxed()
+    }
 }
 
 pub fn damaged_frame(pack: PackId) -> Error {

@@ -96,6 +96,8 @@ fn a_retiled_build_is_found_in_many_packs_and_read_once() {
     // A push this large probes the server, and this one does not check CRC32C.
     let by_crc32c = |request: &Request| request.headers.contains_key("x-amz-checksum-crc32c");
     assert_eq!(scene.proxy.count(by_crc32c), 1);
+    // Five full packs take a request each, and the sixth one more for its head.
+    assert_eq!(scene.proxy.count(Request::is_pack_read), 7);
     let written = stored(&scene, "prefill", &retiled(&content, 64 * KIB));
     assert!(written < content.len() / 6, "{written} bytes");
 
