@@ -19,7 +19,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 
 pub use pin::Pin;
 pub use survey::{Pruned, Status};
@@ -42,6 +42,8 @@ pub struct Cache {
     folder: Option<Folder>,
     max: Option<u64>,
     room: Mutex<room::Room>,
+    /// Held for reading from a file's admission until it is in place, where a survey finds it.
+    writing: RwLock<()>,
     /// Files on their way to disk, oldest first. Used only under a memory limit.
     flushing: Mutex<VecDeque<File>>,
     met_frozen_holder: AtomicBool,
@@ -67,6 +69,7 @@ impl Cache {
             folder,
             max,
             room: Mutex::default(),
+            writing: RwLock::default(),
             flushing: Mutex::default(),
             met_frozen_holder: AtomicBool::new(false),
         })
@@ -154,12 +157,12 @@ impl Cache {
         if read_file(path, bytes.len() as u64).is_some_and(|held| held == bytes) {
             return self.stamp(path);
         }
-        if !self.admit(bytes.len() as u64) {
-            return;
-        }
-        match folder.publish(path, bytes) {
+        let Some(admission) = self.admit(bytes.len() as u64) else { return };
+        let published = folder.publish(path, bytes);
+        drop(admission);
+        match published {
             Ok(file) => self.bound_dirty_pages(file),
-            Err(error) => self.write_failed(path, bytes.len() as u64, &error),
+            Err(error) => self.write_failed(path, &error),
         }
     }
 

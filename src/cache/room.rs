@@ -8,6 +8,8 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
+use parking_lot::RwLockReadGuard;
+
 use super::survey::{Item, Pruned, total};
 use super::{Cache, folder};
 use crate::disk;
@@ -88,27 +90,32 @@ impl Cache {
         self.max != Some(0) && !self.room.try_lock().is_some_and(|room| room.is_resting())
     }
 
-    /// Makes room for a file of `bytes` and counts it, or says that there is none.
-    pub(super) fn admit(&self, bytes: u64) -> bool {
+    /// Makes room for a file of `bytes` and counts it, if there is room. The caller holds the guard
+    /// while it writes the file, and does nothing else meanwhile.
+    pub(super) fn admit(&self, bytes: u64) -> Option<RwLockReadGuard<'_, ()>> {
         let mut room = self.room.lock();
+        self.make_room(&mut room, bytes).then(|| self.writing.read())
+    }
+
+    fn make_room(&self, room: &mut Room, bytes: u64) -> bool {
         if room.is_resting() {
             return false;
         }
         if let Some(max) = self.max {
             let Some(target) = max.checked_sub(bytes) else { return false };
             if room.until_survey < bytes || room.bytes > target && room.items.is_empty() {
-                self.look(&mut room);
+                self.look(room);
             }
             if room.bytes > target {
-                self.evict(&mut room, target);
+                self.evict(room, target);
             }
             if room.bytes > target {
-                return self.rest(&mut room, "what is in use fills --cache-max");
+                return self.rest(room, "what is in use fills --cache-max");
             }
         }
         let on_disk = bytes.next_multiple_of(BLOCK_BYTES);
         if room.allowance.is_some_and(|allowance| allowance < on_disk) {
-            return self.rest(&mut room, "the destination needs the rest of the disk");
+            return self.rest(room, "the destination needs the rest of the disk");
         }
         room.allowance = room.allowance.map(|allowance| allowance - on_disk);
         room.until_survey = room.until_survey.saturating_sub(bytes);
@@ -116,9 +123,10 @@ impl Cache {
         true
     }
 
-    pub(super) fn write_failed(&self, path: &Path, bytes: u64, error: &io::Error) {
+    pub(super) fn write_failed(&self, path: &Path, error: &io::Error) {
         let mut room = self.room.lock();
-        room.bytes = room.bytes.saturating_sub(bytes);
+        // The file was counted, unless a survey has come since.
+        room.until_survey = 0;
         if folder::is_full(error) {
             self.rest(&mut room, "its disk is full");
         } else if !std::mem::replace(&mut room.warned, true) {
@@ -139,6 +147,8 @@ impl Cache {
     }
 
     fn look(&self, room: &mut Room) {
+        // Our own writes under way would otherwise drop out of the count.
+        drop(self.writing.write());
         room.items = self.survey();
         room.bytes = total(&room.items);
         room.until_survey = self.max.unwrap_or(0) / SURVEYS_PER_CAP;

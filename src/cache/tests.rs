@@ -141,6 +141,22 @@ async fn a_cap_filled_with_pinned_data_stops_keeping_and_waiting() {
 }
 
 #[test]
+fn frames_still_being_written_count_toward_the_cap() {
+    for _ in 0..50 {
+        let dir = tempdir().unwrap();
+        let cache = &open(&dir, Some(4500));
+        let pin = cache.pin((0..8).map(stream));
+        std::thread::scope(|threads| {
+            for number in 0..8 {
+                threads.spawn(move || fill(cache, number, 2));
+            }
+        });
+        drop(pin);
+        assert_eq!(cache.prune(), Pruned { freed_bytes: 0, bytes: 4000 });
+    }
+}
+
+#[test]
 fn what_other_processes_keep_counts_toward_the_cap() {
     let dir = tempdir().unwrap();
     let caches = [open(&dir, Some(40_000)), open(&dir, Some(40_000))];
