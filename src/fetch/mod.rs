@@ -7,6 +7,7 @@
 mod base;
 mod estimate;
 mod files;
+mod intake;
 mod output;
 mod pass;
 mod sources;
@@ -21,7 +22,8 @@ pub use files::Files;
 pub use output::{Output, Sink};
 pub use sources::Sources;
 
-use self::pass::{Pass, Trust};
+use self::intake::Trust;
+use self::pass::Pass;
 use self::wants::Wants;
 use crate::digest::StreamId;
 use crate::error::{Error, Result};
@@ -86,7 +88,6 @@ async fn fetch_by(sources: &Arc<Sources>, record: &Arc<Record>, job: &Job) -> Re
                 return Ok(Ok(()));
             }
             Ok(()) => tracing::debug!("some bytes were wrong or missing; fetching them again"),
-
             Err(damage) => return Ok(Err(damage)),
         }
     }

@@ -1,6 +1,5 @@
 //! One pass over the sources: older trees, then for each stream the cache, peers and the store.
 
-use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::future::Future;
 use std::sync::Arc;
@@ -10,18 +9,18 @@ use futures::future::{FutureExt, try_join_all};
 use futures::stream::{self, BoxStream, Stream, StreamExt, TryStreamExt};
 use parking_lot::{Mutex, RwLock};
 
-use super::base::{Base, BaseReader};
+use super::base::Base;
+use super::intake::{Intake, Trust};
 use super::wants::{
     LocalPiece, Piece, Share, Wants, need_a_full_pack, share_out, share_out_in_pack,
 };
-use super::{Job, Output, Sources};
+use super::{Job, Sources};
 use crate::context::Task;
 use crate::digest::StreamId;
 use crate::error::{Error, Kind, Result};
-use crate::format::codec::{MAX_FRAME_BYTES, decode_frame};
-use crate::format::pack::{Frame, PackId, PackRef, PackedFrame};
+use crate::format::pack::{PackId, PackRef, PackedFrame};
 use crate::format::record::Record;
-use crate::store::{FrameReader, coalesce, damaged_frame};
+use crate::store::{FrameReader, coalesce};
 
 /// Enough work for one CPU job to repay queueing it, and little enough to cancel promptly.
 const CACHED_FRAMES_PER_JOB: usize = 8;
@@ -30,22 +29,10 @@ const LOCAL_BYTES_PER_JOB: u32 = 4 << 20;
 /// For each connection: one being decoded while the next arrives.
 const FRAMES_IN_FLIGHT: usize = 2;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Trust {
-    /// Frames are checked only if they are to be kept. The span hashes catch the rest.
-    All,
-    /// No older trees, and every frame against its checksum.
-    CheckedFrames,
-    /// Not even cached frames that match the checksums they were filed under.
-    StoreOnly,
-}
-
 pub struct Pass {
     sources: Arc<Sources>,
     record: Arc<Record>,
-    output: Option<Arc<Output>>,
-    bases: Vec<Base>,
-    trust: Trust,
+    intake: Intake,
     exhaustive: bool,
     damage: Mutex<Option<Error>>,
     /// CPU jobs hold this for reading. Once it is false, none touches the output again.
@@ -83,11 +70,6 @@ impl Drop for Running<'_> {
     }
 }
 
-thread_local! {
-    static DECODED: RefCell<Vec<u8>> = RefCell::new(vec![0; MAX_FRAME_BYTES]);
-    static CACHED: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
-}
-
 impl Pass {
     pub fn new(
         sources: &Arc<Sources>,
@@ -99,9 +81,7 @@ impl Pass {
         Arc::new(Self {
             sources: sources.clone(),
             record: record.clone(),
-            output: job.output.clone(),
-            bases,
-            trust,
+            intake: Intake { sources: sources.clone(), output: job.output.clone(), bases, trust },
             exhaustive: job.exhaustive,
             damage: Mutex::default(),
             is_running: true.into(),
@@ -168,36 +148,11 @@ impl Pass {
             Some(job.collect::<Vec<_>>()).filter(|job| !job.is_empty())
         });
         stream::iter(jobs)
-            .map(|job| self.on_cpu(move |pass| Ok(pass.write_local(&job)?)))
+            .map(|job| self.on_cpu(move |pass| Ok(pass.intake.write_local(&job)?)))
             .buffer_unordered(2 * self.sources.ctx().limits.threads)
             .try_collect()
             .boxed()
             .await
-    }
-
-    fn write_local(&self, pieces: &[LocalPiece]) -> Result<()> {
-        let Some(output) = &self.output else { return Ok(()) };
-        let ctx = self.sources.ctx();
-        let mut bases = BaseReader::new(&self.bases);
-        for &LocalPiece { len, to, from } in pieces {
-            ctx.progress.advance(len.into());
-            let Some((tree, from)) = from else {
-                output.zero(to, len)?;
-                continue;
-            };
-            DECODED.with_borrow_mut(|buffer| {
-                for done in (0..u64::from(len)).step_by(MAX_FRAME_BYTES) {
-                    let part = &mut buffer[..MAX_FRAME_BYTES.min((u64::from(len) - done) as usize)];
-                    // What cannot be read leaves its span unfilled, for the next pass.
-                    if bases.read(tree, from.ahead(done), part) {
-                        output.write(to.ahead(done), part)?;
-                        ctx.traffic.base.add(part.len() as u64);
-                    }
-                }
-                Ok::<_, Error>(())
-            })?;
-        }
-        Ok(())
     }
 
     async fn fetch_stream(
@@ -298,33 +253,10 @@ impl Pass {
         let mut jobs = Vec::new();
         while shares.peek().is_some() {
             let job: Vec<_> = shares.by_ref().take(CACHED_FRAMES_PER_JOB).collect();
-            jobs.push(self.on_cpu(move |pass| Ok(pass.write_cached(stream, job)?)));
+            jobs.push(self.on_cpu(move |pass| Ok(pass.intake.write_cached(stream, job)?)));
         }
         rest.extend(try_join_all(jobs).await?.into_iter().flatten());
         Ok(rest)
-    }
-
-    fn write_cached(&self, stream: StreamId, shares: Vec<Share<Frame>>) -> Result<Vec<Piece>> {
-        let cache = self.sources.cache().expect("the frames were listed from it");
-        let mut rest = Vec::new();
-        CACHED.with_borrow_mut(|stored| {
-            for Share { source: frame, pieces } in shares {
-                let is_usable = match self.trust {
-                    Trust::All => cache.read(stream, &frame, stored),
-                    Trust::CheckedFrames => {
-                        cache.read(stream, &frame, stored) && frame.matches(stored)
-                    }
-                    Trust::StoreOnly => false,
-                };
-                if is_usable && self.write_frame(&frame, stored, &pieces)?.is_ok() {
-                    self.sources.ctx().traffic.cache.add(frame.stored_len.into());
-                } else {
-                    cache.discard(stream, &frame);
-                    rest.extend(pieces);
-                }
-            }
-            Ok(rest)
-        })
     }
 
     /// Returns the frames that no peer gave.
@@ -353,50 +285,12 @@ impl Pass {
         are_checked: bool,
     ) -> Result<(), Failure> {
         let accept = move |(share, stored): (Share<PackedFrame>, Bytes)| {
-            self.on_cpu(move |pass| pass.tolerate(pass.accept(pack, &share, &stored, are_checked)))
+            self.on_cpu(move |pass| {
+                let accepted = pass.intake.accept(pack, &share, &stored, are_checked)?;
+                pass.tolerate(accepted.map_err(Failure::Damage))
+            })
         };
         let outcome = arrivals.try_for_each_concurrent(FRAMES_IN_FLIGHT, accept).boxed().await;
         self.tolerate(outcome)
-    }
-
-    /// Takes in a frame from the store or a peer.
-    fn accept(
-        &self,
-        pack: PackId,
-        share: &Share<PackedFrame>,
-        stored: &[u8],
-        is_checked: bool,
-    ) -> Result<(), Failure> {
-        let (frame, cache) = (&share.source.frame, self.sources.cache());
-        let needs_check = !is_checked && (self.trust != Trust::All || cache.is_some());
-        let decoded = if needs_check && !frame.matches(stored) {
-            Err(damaged_frame(pack))
-        } else {
-            cache.inspect(|cache| cache.keep(pack.stream, frame, stored));
-            self.write_frame(frame, stored, &share.pieces)?
-        };
-        // The first time it may have been the network, so the next pass asks again.
-        if self.trust == Trust::All { Ok(()) } else { decoded.map_err(Failure::Damage) }
-    }
-
-    /// The inner error says why the frame does not decode.
-    fn write_frame(&self, frame: &Frame, stored: &[u8], pieces: &[Piece]) -> Result<Result<()>> {
-        DECODED.with_borrow_mut(|buffer| {
-            if let Some(output) = &self.output {
-                let content = &mut buffer[..frame.len as usize];
-                if let Err(error) = decode_frame(stored, content) {
-                    return Ok(Err(error));
-                }
-                for piece in pieces {
-                    let start = (piece.offset - frame.offset) as usize;
-                    output.write(piece.to, &content[start..][..piece.len as usize])?;
-                }
-            }
-            self.sources
-                .ctx()
-                .progress
-                .advance(pieces.iter().map(|piece| u64::from(piece.len)).sum());
-            Ok(Ok(()))
-        })
     }
 }

@@ -1,0 +1,127 @@
+//! The part of a pass that runs on the CPU pool: checking, decoding and writing what sources give.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use super::base::{Base, BaseReader};
+use super::wants::{LocalPiece, Piece, Share};
+use super::{Output, Sources};
+use crate::digest::StreamId;
+use crate::error::{Error, Result};
+use crate::format::codec::{MAX_FRAME_BYTES, decode_frame};
+use crate::format::pack::{Frame, PackId, PackedFrame};
+use crate::store::damaged_frame;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Trust {
+    /// Frames are checked only if they are to be kept. The span hashes catch the rest.
+    All,
+    /// No older trees, and every frame against its checksum.
+    CheckedFrames,
+    /// Not even cached frames that match the checksums they were filed under.
+    StoreOnly,
+}
+
+pub struct Intake {
+    pub sources: Arc<Sources>,
+    pub output: Option<Arc<Output>>,
+    pub bases: Vec<Base>,
+    pub trust: Trust,
+}
+
+thread_local! {
+    static DECODED: RefCell<Vec<u8>> = RefCell::new(vec![0; MAX_FRAME_BYTES]);
+    static CACHED: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
+}
+
+impl Intake {
+    pub fn write_local(&self, pieces: &[LocalPiece]) -> Result<()> {
+        let Some(output) = &self.output else { return Ok(()) };
+        let ctx = self.sources.ctx();
+        let mut bases = BaseReader::new(&self.bases);
+        for &LocalPiece { len, to, from } in pieces {
+            ctx.progress.advance(len.into());
+            let Some((tree, from)) = from else {
+                output.zero(to, len)?;
+                continue;
+            };
+            DECODED.with_borrow_mut(|buffer| {
+                for done in (0..u64::from(len)).step_by(MAX_FRAME_BYTES) {
+                    let part = &mut buffer[..MAX_FRAME_BYTES.min((u64::from(len) - done) as usize)];
+                    // What cannot be read leaves its span unfilled, for the next pass.
+                    if bases.read(tree, from.ahead(done), part) {
+                        output.write(to.ahead(done), part)?;
+                        ctx.traffic.base.add(part.len() as u64);
+                    }
+                }
+                Ok::<_, Error>(())
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Returns the pieces whose frames turned out to be unusable.
+    pub fn write_cached(&self, stream: StreamId, shares: Vec<Share<Frame>>) -> Result<Vec<Piece>> {
+        let cache = self.sources.cache().expect("the frames were listed from it");
+        let mut rest = Vec::new();
+        CACHED.with_borrow_mut(|stored| {
+            for Share { source: frame, pieces } in shares {
+                let is_usable = match self.trust {
+                    Trust::All => cache.read(stream, &frame, stored),
+                    Trust::CheckedFrames => {
+                        cache.read(stream, &frame, stored) && frame.matches(stored)
+                    }
+                    Trust::StoreOnly => false,
+                };
+                if is_usable && self.write_frame(&frame, stored, &pieces)?.is_ok() {
+                    self.sources.ctx().traffic.cache.add(frame.stored_len.into());
+                } else {
+                    cache.discard(stream, &frame);
+                    rest.extend(pieces);
+                }
+            }
+            Ok(rest)
+        })
+    }
+
+    /// Takes in a frame from the store or a peer. The inner error is damage in the store.
+    pub fn accept(
+        &self,
+        pack: PackId,
+        share: &Share<PackedFrame>,
+        stored: &[u8],
+        is_checked: bool,
+    ) -> Result<Result<()>> {
+        let (frame, cache) = (&share.source.frame, self.sources.cache());
+        let needs_check = !is_checked && (self.trust != Trust::All || cache.is_some());
+        let decoded = if needs_check && !frame.matches(stored) {
+            Err(damaged_frame(pack))
+        } else {
+            cache.inspect(|cache| cache.keep(pack.stream, frame, stored));
+            self.write_frame(frame, stored, &share.pieces)?
+        };
+        // The first time it may have been the network, so the next pass asks again.
+        Ok(if self.trust == Trust::All { Ok(()) } else { decoded })
+    }
+
+    /// The inner error says why the frame does not decode.
+    fn write_frame(&self, frame: &Frame, stored: &[u8], pieces: &[Piece]) -> Result<Result<()>> {
+        DECODED.with_borrow_mut(|buffer| {
+            if let Some(output) = &self.output {
+                let content = &mut buffer[..frame.len as usize];
+                if let Err(error) = decode_frame(stored, content) {
+                    return Ok(Err(error));
+                }
+                for piece in pieces {
+                    let start = (piece.offset - frame.offset) as usize;
+                    output.write(piece.to, &content[start..][..piece.len as usize])?;
+                }
+            }
+            self.sources
+                .ctx()
+                .progress
+                .advance(pieces.iter().map(|piece| u64::from(piece.len)).sum());
+            Ok(Ok(()))
+        })
+    }
+}
