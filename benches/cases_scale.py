@@ -9,7 +9,7 @@ import cgroup
 import network
 import tools
 import trees
-from measure import Bench, Contender, Failure, remove
+from measure import Bench, Contender, Failure, remove, synced
 from results import MB, MIB, Figure, Result, Series
 from trees import Tree
 
@@ -23,7 +23,7 @@ def medium_gigabytes(largest: float) -> float:
 
 
 def disk_needed(cases: list[str], gigabytes: float) -> float:
-    """GB at the fullest moment. `large` holds the store and two trees while it switches."""
+    """GB at the fullest moment. `large` holds the store and two plain copies of a tree."""
     medium = medium_gigabytes(gigabytes)
     growing = {"large": 2.7 * gigabytes, "fuller": gigabytes / 2 + 1, "distant": 3.7 * medium}
     growing["scale"] = 2.7 * medium
@@ -37,11 +37,13 @@ def push_new(bench: Bench, result: Result, label: str, ref: str, tree: Tree) -> 
     return series
 
 
-def rate(what: str, series: Series, tree: Tree) -> Figure:
+def rate(what: str, series: Series, tree: Tree, s5cmd: Series | None = None) -> Figure:
     busy = sum(run.cpu_seconds for run in series.samples) / sum(
         run.seconds for run in series.samples
     )
-    note = f"{series.seconds / (tree.size / 1e9):.2f} s per GB; {busy:.1f} cores busy"
+    gigabytes = tree.size / 1e9
+    beside = f" (s5cmd {s5cmd.seconds / gigabytes:.2f})" if s5cmd else ""
+    note = f"{series.seconds / gigabytes:.2f} s per GB{beside}; {busy:.1f} cores busy"
     return Figure(what, series.seconds, "s", note=note)
 
 
@@ -52,13 +54,23 @@ def preparing(bench: Bench, label: str, tree: Tree, *flags: str) -> Contender:
 def round_trip(
     bench: Bench, result: Result, gigabytes: float, rounds: int
 ) -> tuple[Tree, dict[str, Series]]:
-    """Push `large/a` and prepare it, without and with the flush."""
+    """Push `large/a` and prepare it, without and with the flush.
+
+    s5cmd does the same, to show how much of any slowing at this size is the machine's.
+    """
     size, tree = f"{gigabytes:g} GB", trees.large(bench.corpus, bench.scratch / "a", gigabytes)
+    put = Contender(f"s5cmd upload, {size}", tools.s5cmd_put(bench, tree.folder))
+    uploaded = bench.alone(result, put)
     runs = {"push": push_new(bench, result, f"push, {size}", "large/a", tree)}
-    for verb in ("prepare --no-sync", "prepare"):
-        contender = preparing(bench, f"{verb}, {size}", tree, *verb.split()[1:])
-        runs[verb] = bench.alone(result, contender, rounds)
-    result.figures += [rate(f"`{verb}`, {size}", series, tree) for verb, series in runs.items()]
+    verbs = ("prepare --no-sync", "prepare")
+    ours = [preparing(bench, f"{verb}, {size}", tree, *verb.split()[1:]) for verb in verbs]
+    get = tools.plain_copy(bench, f"s5cmd, {size}", tools.s5cmd_get(bench), tree, "")
+    raced = bench.race(result, [*ours, get], rounds)
+    runs |= {verb: raced[contender.label] for verb, contender in zip(verbs, ours, strict=True)}
+    peers = (uploaded, raced[get.label], raced[synced(get.label)])
+    for (verb, series), s5cmd in zip(runs.items(), peers, strict=True):
+        result.figures.append(rate(f"`{verb}`, {size}", series, tree, s5cmd))
+    tools.objects(bench, "rm", tools.PLAIN)
     tools.clear_node(bench)
     return tree, runs
 

@@ -22,15 +22,8 @@ SETS = {
 }
 
 
-def objects(bench: Bench, verb: str, prefix: str) -> str:
-    """Run an s5cmd verb on everything under a prefix."""
-    return bench.run(
-        tools.with_endpoint(bench, ["s5cmd", "--json", verb, f"s3://{BUCKET}/{prefix}/*"])
-    )
-
-
 def stored_bytes(bench: Bench, prefix: str) -> int:
-    return int(json.loads(objects(bench, "du", prefix))["size"])
+    return int(json.loads(tools.objects(bench, "du", prefix))["size"])
 
 
 def push(bench: Bench, result: Result) -> None:
@@ -38,7 +31,7 @@ def push(bench: Bench, result: Result) -> None:
 
     def empty(prefix: str) -> None:
         if stored_bytes(bench, prefix):
-            objects(bench, "rm", prefix)
+            tools.objects(bench, "rm", prefix)
 
     def hold_other_variant() -> None:
         empty("further")
@@ -70,7 +63,7 @@ def archivers(bench: Bench, result: Result) -> None:
     """One upload and one download by each tool that deduplicates and verifies."""
     tree = Tree(bench.corpus / WANTED)
     with network.minio(bench):
-        restic, casync = Restic(bench, "restic"), Casync(bench, "casync", 64)
+        restic, casync = Restic(bench, "restic", "auto"), Casync(bench, "casync", 64)
         commands = {
             "onggi": (tools.push(bench, tree.folder, WANTED), tools.pull(bench, WANTED)),
             "restic": (restic.put(tree.folder), restic.get(tree.folder)),
@@ -86,7 +79,7 @@ def archivers(bench: Bench, result: Result) -> None:
 def size_in_archivers(bench: Bench, prefix: str, sources: list[Tree]) -> str:
     """What restic and casync store, the latter at the better of two chunk sizes."""
     casyncs = [Casync(bench, f"casync-{kib}", kib) for kib in (16, 64)]
-    stores: list[Restic | Casync] = [Restic(bench, prefix), *casyncs]
+    stores: list[Restic | Casync] = [Restic(bench, prefix, "max"), *casyncs]
 
     def fill(store: Restic | Casync) -> None:
         for tree in sources:

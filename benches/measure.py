@@ -103,7 +103,6 @@ class Bench:
     scratch: Path
     rounds: int
     gigabytes: float
-    restic_compression: str
     # Nothing of the caller's reaches the commands: no credentials, proxies or configuration.
     environment: dict[str, str] = field(default_factory=dict)
     # How many times each byte crosses the loopback: twice through a proxy.

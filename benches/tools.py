@@ -95,6 +95,11 @@ def with_endpoint(bench: Bench, words: Command) -> Command:
     return [words[0], "--endpoint-url", bench.environment["AWS_ENDPOINT_URL"], *words[1:]]
 
 
+def objects(bench: Bench, verb: str, prefix: str) -> str:
+    """Run an s5cmd verb on everything under a prefix."""
+    return bench.run(with_endpoint(bench, ["s5cmd", "--json", verb, f"s3://{BUCKET}/{prefix}/*"]))
+
+
 def s5cmd_settings(choices: list[tuple[int, int]]) -> list[str]:
     return [f"--concurrency {streams} --part-size {part}" for streams, part in choices]
 
@@ -139,9 +144,9 @@ def cp(bench: Bench, tree: Tree) -> Contender:
 class Restic:
     """A new repository on the server."""
 
-    def __init__(self, bench: Bench, prefix: str) -> None:
+    def __init__(self, bench: Bench, prefix: str, compression: str) -> None:
         self.bench = bench
-        self.settings = f"--compression {bench.restic_compression}"
+        self.settings = f"--compression {compression}"
         repository = f"s3:{bench.environment['AWS_ENDPOINT_URL']}/{BUCKET}/{prefix}"
         self.words = ["restic", "-q", "--repo", repository, "--insecure-no-password"]
         bench.run([*self.words, "init"])
