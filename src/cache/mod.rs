@@ -62,6 +62,11 @@ impl Cache {
         Self::of(ctx, Layout::new(dir), None, None)
     }
 
+    /// Whether `dir` is known to hold no cache.
+    pub fn is_absent(dir: &Path) -> bool {
+        Layout::new(dir).version.try_exists().is_ok_and(|exists| !exists)
+    }
+
     fn of(ctx: &Ctx, layout: Layout, folder: Option<Folder>, max: Option<u64>) -> Arc<Self> {
         Arc::new(Self {
             ctx: ctx.clone(),
@@ -162,7 +167,7 @@ impl Cache {
         drop(admission);
         match published {
             Ok(file) => self.bound_dirty_pages(file),
-            Err(error) => self.write_failed(path, &error),
+            Err(error) => self.write_failed(path, bytes.len() as u64, &error),
         }
     }
 

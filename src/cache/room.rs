@@ -85,9 +85,11 @@ impl Cache {
         Pruned { freed_bytes, bytes: room.bytes }
     }
 
-    pub(super) fn is_keeping(&self) -> bool {
+    pub fn is_keeping(&self) -> bool {
         // This is asked on the runtime's threads, which must not wait for an eviction.
-        self.max != Some(0) && !self.room.try_lock().is_some_and(|room| room.is_resting())
+        self.folder.is_some()
+            && self.max != Some(0)
+            && !self.room.try_lock().is_some_and(|room| room.is_resting())
     }
 
     /// Makes room for a file of `bytes` and counts it, if there is room. The caller holds the guard
@@ -123,10 +125,9 @@ impl Cache {
         true
     }
 
-    pub(super) fn write_failed(&self, path: &Path, error: &io::Error) {
+    pub(super) fn write_failed(&self, path: &Path, bytes: u64, error: &io::Error) {
         let mut room = self.room.lock();
-        // The file was counted, unless a survey has come since.
-        room.until_survey = 0;
+        room.bytes = room.bytes.saturating_sub(bytes);
         if folder::is_full(error) {
             self.rest(&mut room, "its disk is full");
         } else if !std::mem::replace(&mut room.warned, true) {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures::stream::{self, StreamExt, TryStreamExt};
 
 use super::Sources;
-use super::wants::{Piece, Wants, share_out, share_out_in_pack};
+use super::wants::{Piece, Wants, need_a_full_pack, read_through, share_out, share_out_in_pack};
 use crate::diff::RangePlan;
 use crate::error::Result;
 use crate::format::recipe::Stream;
@@ -56,8 +56,14 @@ async fn stream_bytes(sources: &Sources, stream: &Stream, pieces: Vec<Piece>) ->
         if rest.is_empty() {
             break;
         }
+        let head = sources.store().await?.head(pack).await?;
+        let (first_frame, whole) = (head.tables_len(), need_a_full_pack(stream, &rest));
         let shares;
-        (shares, rest) = share_out_in_pack(&rest, sources.store().await?.head(pack).await?);
+        (shares, rest) = share_out_in_pack(&rest, head);
+        if let Some(len) = read_through(first_frame, &shares).filter(|_| whole) {
+            bytes += len;
+            continue;
+        }
         for run in coalesce(shares, |share| &share.source) {
             bytes +=
                 run[run.len() - 1].source.stored_range().end - run[0].source.stored_range().start;

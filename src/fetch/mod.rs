@@ -73,7 +73,7 @@ pub async fn fetch(
 
 /// The inner error is damage that another record may not have.
 async fn fetch_by(sources: &Arc<Sources>, record: &Arc<Record>, job: &Job) -> Result<Result<()>> {
-    let _pin = sources.pin(record).await;
+    let _pin = sources.pin(std::slice::from_ref(record)).await;
     let levels: &[Trust] = match job.output {
         Some(_) if !job.exhaustive => &[Trust::All, Trust::CheckedFrames, Trust::StoreOnly],
         _ => &[Trust::CheckedFrames],

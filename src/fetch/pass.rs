@@ -12,7 +12,7 @@ use parking_lot::{Mutex, RwLock};
 use super::base::Base;
 use super::intake::{Intake, Trust};
 use super::wants::{
-    LocalPiece, Piece, Share, Wants, need_a_full_pack, share_out, share_out_in_pack,
+    LocalPiece, Piece, Share, Wants, need_a_full_pack, read_through, share_out, share_out_in_pack,
 };
 use super::{Job, Sources};
 use crate::context::Task;
@@ -20,7 +20,7 @@ use crate::digest::StreamId;
 use crate::error::{Error, Kind, Result};
 use crate::format::pack::{PackId, PackRef, PackedFrame};
 use crate::format::record::Record;
-use crate::store::{FrameReader, coalesce};
+use crate::store::coalesce;
 
 /// Enough work for one CPU job to repay queueing it, and little enough to cancel promptly.
 const CACHED_FRAMES_PER_JOB: usize = 8;
@@ -121,6 +121,11 @@ impl Pass {
         }
     }
 
+    /// Fetching only for a cache that has no room would drop all that it reads.
+    fn has_nowhere_to_put(&self) -> bool {
+        self.intake.output.is_none() && !self.sources.cache().is_some_and(|it| it.is_keeping())
+    }
+
     fn on_cpu<T, F>(
         self: &Arc<Self>,
         work: F,
@@ -162,6 +167,9 @@ impl Pass {
     ) -> Result<(), Failure> {
         let stream = &self.record.recipe.streams[place];
         let mut rest = self.take_cached(stream.id, pieces).await?;
+        if self.has_nowhere_to_put() {
+            return Ok(());
+        }
         let mut _claim = None;
         if let Some(cache) = self.sources.cache().filter(|_| !rest.is_empty()) {
             // Whoever held the claim has probably fetched what we lack.
@@ -172,7 +180,8 @@ impl Pass {
             if rest.is_empty() {
                 break;
             }
-            rest = self.take_from_pack(pack, &rest, stream.packs.len() == 1).await?;
+            let whole = self.sources.peers.is_none() && need_a_full_pack(stream, &rest);
+            rest = self.take_from_pack(pack, &rest, whole).await?;
         }
         if !rest.is_empty() {
             return Err(Failure::Damage(super::uncovered(stream.id)));
@@ -185,29 +194,23 @@ impl Pass {
         self: &Arc<Self>,
         pack: &PackRef,
         pieces: &[Piece],
-        is_only_pack: bool,
+        whole: bool,
     ) -> Result<Vec<Piece>, Failure> {
         let store = self.sources.store().await?;
         let connection = self.sources.connections.acquire().await;
         if self.exhaustive {
             self.tolerate(store.pinned_tables(pack).await.map(drop).map_err(Failure::of_store))?;
         }
-        let (head, under_way) =
-            if is_only_pack && self.sources.peers.is_none() && need_a_full_pack(pieces) {
-                store.head_and_frames(pack).await.map(|(head, frames)| (head, Some(frames)))
-            } else {
-                store.head(pack).await.map(|head| (head, None))
-            }
-            .map_err(Failure::of_store)?;
+        let (head, under_way) = if whole {
+            store.head_and_frames(pack).await.map(|(head, frames)| (head, Some(frames)))
+        } else {
+            store.head(pack).await.map(|head| (head, None))
+        }
+        .map_err(Failure::of_store)?;
+        let first_frame = head.tables_len();
         let (shares, rest) = share_out_in_pack(pieces, head);
-        // Kept only if it has just what we need. Otherwise the guess has cost some buffered bytes.
-        let under_way = under_way.filter(|frames: &FrameReader| {
-            let touch = |pair: &[Share<PackedFrame>]| {
-                pair[0].source.stored_range().end == pair[1].source.stored_range().start
-            };
-            shares.first().is_some_and(|first| frames.is_at(&first.source))
-                && shares.windows(2).all(touch)
-        });
+        // A pack larger than a full one may hold much that we do not need.
+        let under_way = under_way.filter(|_| read_through(first_frame, &shares).is_some());
         let frames_of = |run: &[Share<PackedFrame>]| run.iter().map(|share| share.source).collect();
         if let Some(frames) = under_way {
             return self
@@ -290,6 +293,7 @@ impl Pass {
                 pass.tolerate(accepted.map_err(Failure::Damage))
             })
         };
+        let arrivals = arrivals.take_while(|_| std::future::ready(!self.has_nowhere_to_put()));
         let outcome = arrivals.try_for_each_concurrent(FRAMES_IN_FLIGHT, accept).boxed().await;
         self.tolerate(outcome)
     }

@@ -1,6 +1,7 @@
 //! The places that bytes can come from. The store is opened only when something is needed from it,
 //! so that a warm cache works while the store is down.
 
+use std::collections::BTreeSet;
 use std::future::Future;
 use std::sync::Arc;
 
@@ -110,9 +111,9 @@ impl Sources {
         self.on_cache(move |cache| cache.keep_record(&record)).await;
     }
 
-    pub(super) async fn pin(&self, record: &Arc<Record>) -> Option<Pin> {
-        let record = record.clone();
-        self.on_cache(move |cache| cache.pin(record.recipe.streams.iter().map(|stream| stream.id)))
-            .await
+    pub async fn pin(&self, records: &[Arc<Record>]) -> Option<Pin> {
+        let streams = records.iter().flat_map(|record| &record.recipe.streams);
+        let streams: BTreeSet<_> = streams.map(|stream| stream.id).collect();
+        self.on_cache(move |cache| cache.pin(streams.into_iter())).await
     }
 }

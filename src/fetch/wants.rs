@@ -8,8 +8,12 @@ use crate::context::Ctx;
 use crate::diff::{Place, RangePlan, Run};
 use crate::format::intervals::{Intervals, keep_outermost, split_among};
 use crate::format::pack::{FULL_STREAM_BYTES, Frame, Head, PackedFrame};
+use crate::format::recipe::Stream;
 use crate::format::record::Record;
 use crate::format::span::SPAN_BYTES;
+
+/// Less than a frame of weights, and room for the small files between them that a variant changes.
+const UNNEEDED_IN_FULL_PACK: usize = 192 << 10;
 
 /// Bytes of a stream, and their place in the output.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -160,12 +164,18 @@ pub fn share_out_in_pack(pieces: &[Piece], head: Head) -> (Vec<Share<PackedFrame
     share_out(pieces, head.frames, |packed| packed.frame)
 }
 
-/// Whether `pieces` cover so much of their stream that all frames of a full pack are needed, in which
-/// case its head and its frames can share a request.
-pub fn need_a_full_pack(pieces: &[Piece]) -> bool {
-    const LESS_THAN_A_FRAME: usize = 192 << 10;
+/// Whether `pieces` cover so much of a full stream that its one pack is worth asking for whole, head
+/// and frames together.
+pub fn need_a_full_pack(stream: &Stream, pieces: &[Piece]) -> bool {
     let needed: Intervals =
         pieces.iter().map(|piece| piece.offset..piece.offset + piece.len).collect();
-    needed.iter().map(|range| range.len()).sum::<usize>() + LESS_THAN_A_FRAME
-        >= FULL_STREAM_BYTES as usize
+    let needed: usize = needed.iter().map(|range| range.len()).sum();
+    stream.packs.len() == 1 && needed + UNNEEDED_IN_FULL_PACK >= FULL_STREAM_BYTES as usize
+}
+
+/// The length of one read from `start` to the end of `shares`, unless it would pass over too much.
+pub fn read_through(start: u32, shares: &[Share<PackedFrame>]) -> Option<u64> {
+    let len = shares.last()?.source.stored_range().end - u64::from(start);
+    let needed: u64 = shares.iter().map(|share| u64::from(share.source.frame.stored_len)).sum();
+    (len - needed <= UNNEEDED_IN_FULL_PACK as u64).then_some(len)
 }

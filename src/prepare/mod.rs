@@ -114,8 +114,14 @@ pub async fn plan(
 pub async fn prefetch(sources: &Arc<Sources>, digests: &[Digest]) -> Result<(u64, bool)> {
     let mut records = Vec::new();
     for &digest in digests {
-        records.push(fetch::fetch(sources, sources.record(digest).await?, &Job::default()).await?);
+        records.push(sources.record(digest).await?);
     }
+    // So that no artifact evicts another that was asked for.
+    let pin = sources.pin(&records).await;
+    for record in &mut records {
+        *record = fetch::fetch(sources, record.clone(), &Job::default()).await?;
+    }
+    drop(pin);
     sources.on_cache(|cache| cache.trim()).await;
     let mut is_complete = true;
     for record in &records {

@@ -132,11 +132,7 @@ pub struct FrameReader {
 }
 
 impl FrameReader {
-    pub fn is_at(&self, packed: &PackedFrame) -> bool {
-        packed.stored_range().start == self.at
-    }
-
-    /// `run` is one of those that [`coalesce`] gives.
+    /// `run` is in the pack's order. What lies between its frames is read and dropped.
     pub fn read(self, run: Vec<PackedFrame>) -> BoxStream<'static, Result<(PackedFrame, Bytes)>> {
         let next = |(mut this, mut run): (Self, std::vec::IntoIter<PackedFrame>)| async move {
             let Some(packed) = run.next() else { return Ok(None) };

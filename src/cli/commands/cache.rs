@@ -1,6 +1,6 @@
 use clap::Subcommand;
 
-use crate::cache::{Pruned, Status};
+use crate::cache::{Cache, Pruned, Status};
 use crate::cli::delivery::{Access, CacheArgs};
 use crate::cli::invocation::Invocation;
 use crate::cli::table::Table;
@@ -44,7 +44,10 @@ impl CacheCommand {
                 report.print(describe(&status));
             }
             Self::Prune(args) => {
-                let cache = args.open(invocation, Access::Full)?;
+                // A mistyped path must not become a cache.
+                let is_absent = Cache::is_absent(&args.require()?);
+                let access = if is_absent { Access::ReadOnly } else { Access::Full };
+                let cache = args.open(invocation, access)?;
                 let pruned @ Pruned { freed_bytes, bytes } =
                     invocation.blocking(move || cache.prune()).await;
                 report.set_all(&pruned);

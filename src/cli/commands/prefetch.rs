@@ -54,7 +54,8 @@ impl Prefetch {
         digests.iter().for_each(|digest| report.print(digest.to_string()));
         let (count, bytes) = (counted(digests.len(), "artifact"), size(logical_bytes));
         let (seconds, origins) = (invocation.seconds(), origins(invocation));
-        report.sum_up(format!("prefetched {count} ({bytes} in {seconds:.1} s; {origins})"));
+        let share = if is_complete { "" } else { "part of " };
+        report.sum_up(format!("prefetched {share}{count} ({bytes} in {seconds:.1} s; {origins})"));
         Ok(())
     }
 }

@@ -157,6 +157,37 @@ fn prefetch_with_a_request_fetches_the_match_alone_and_a_plan_writes_nothing() {
 }
 
 #[test]
+fn small_changes_between_large_files_cost_no_second_request_and_the_plan_counts_them() {
+    let site = Site::new();
+    site.write("request.json", profile().to_string());
+    for (seed, name) in [(10, "first"), (20, "second")] {
+        for (layer, sidecar) in [(0, 2 * KIB), (1, 100 * KIB), (2, 2 * KIB)] {
+            site.write(format!("{name}/{layer}.json"), model(seed + layer, sidecar));
+            site.write(format!("{name}/{layer}.weights"), model(layer, 5 * MIB));
+        }
+        site.run(&format!("push --profile request.json --ref {name} {name}")).ok();
+    }
+    let plan = site.run("prepare --request request.json --plan-only second").ok().json();
+    let read = site.pull("second", "").stat("read_bytes");
+    assert_eq!(plan["plan"]["fetch_bytes"], read);
+    assert_within(site.payload(), read..=read + FRAME);
+    // One for the full pack, and a head and frames for each of the two others.
+    assert_eq!(site.proxy.count(Request::is_pack_read), 5);
+}
+
+#[test]
+fn pruning_where_there_is_no_cache_makes_none() {
+    let site = Site::new();
+    site.write("other/notes.txt", "mine");
+    let before = snapshot(&site.path("other"));
+    for dir in ["other", "other/typo/cache"] {
+        let pruned = site.run(&format!("cache prune --json --cache {dir}")).ok().json();
+        assert_eq!(pruned, json!({"freed_bytes": 0, "bytes": 0}));
+    }
+    assert_eq!(snapshot(&site.path("other")), before);
+}
+
+#[test]
 fn status_and_prune_need_no_store_and_tell_what_is_on_disk() {
     let site = Site::new();
     assert_eq!(site.run("cache status --json --cache cache").ok().json()["bytes"], 0);

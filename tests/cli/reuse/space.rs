@@ -32,6 +32,23 @@ fn a_cap_below_the_artifact_neither_fails_nor_refetches() {
 }
 
 #[test]
+fn prefetch_stops_reading_when_the_cache_has_no_more_room() {
+    let site = Site::new();
+    for (seed, name) in [(1, "m/a"), (2, "m/b"), (3, "m/c")] {
+        site.push(name, &model(seed, 8 * MIB));
+    }
+    for (cap, most_read) in [(0, 0), (MIB, 4 * MIB), (9 * MIB, 12 * MIB)] {
+        let prefetch = format!("prefetch --json --cache cache{cap} --cache-max {cap} m/*");
+        let partial = site.run(&prefetch).ok();
+        assert_eq!(partial.json()["complete"], false);
+        let least = cap.saturating_sub(FRAME);
+        assert_within(partial.stat("read_bytes"), least..=most_read);
+        assert_within(site.size_of(&format!("cache{cap}")), least..=cap);
+        partial.says("part of 3 artifacts");
+    }
+}
+
+#[test]
 fn what_a_running_reader_needs_survives_a_prune_and_another_run() {
     let (site, first) = (Site::new(), model(1, 2 * MIB));
     site.push("first", &first);
