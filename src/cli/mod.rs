@@ -57,12 +57,14 @@ pub fn run() -> ExitCode {
 }
 
 /// glibc hands each large buffer back to the kernel when it is freed, and the next one is faulted in
-/// page by page. Frames come and go by the thousand.
+/// page by page. Frames come and go by the thousand. It also grows a heap by as little as it can, each
+/// time with a system call.
 fn keep_freed_buffers() {
     #[cfg(target_env = "gnu")]
     // SAFETY: these calls only set thresholds, and no other thread exists yet.
     unsafe {
         libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
         libc::mallopt(libc::M_TRIM_THRESHOLD, 8 << 20);
+        libc::mallopt(libc::M_TOP_PAD, 2 << 20);
     }
 }

@@ -164,10 +164,12 @@ fn repeats(content: &[u8], width: usize) -> bool {
     }
     // An odd stride reaches every alignment, and probes from all over the frame find far repeats.
     let stride = ((content.len() - 8) / PROBES).max(1) | 1;
+    // Gathered first, so that their cache misses overlap.
+    let runs = content.array_windows().step_by(stride);
+    let runs: Vec<_> = runs.copied().map(u64::from_le_bytes).collect();
     let mut seen = [0u32; 2 * PROBES];
     let mut hits = 0;
-    for start in (0..content.len() - 8).step_by(stride) {
-        let run = u64::from_le_bytes(std::array::from_fn(|i| content[start + i]));
+    for run in runs {
         let hash = (run ^ 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         let (slot, tag) = (&mut seen[(hash >> 53) as usize], (hash >> 20) as u32 | 1);
         hits += usize::from(*slot == tag);

@@ -7,9 +7,9 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
-use fastcdc::v2020::{FastCDC, Normalization};
 use futures::FutureExt;
 use futures::future::BoxFuture;
+use mincdc::{MinCdcHash4, SliceChunker};
 
 use super::fingerprint::fingerprints;
 use crate::context::Ctx;
@@ -19,11 +19,10 @@ use crate::format::span::{SPAN_BYTES, SpanHash, SpanHasher, span_count, span_ran
 use crate::tree::SourceTree;
 
 // No reader depends on these, but a push shares bytes only with pushes that cut alike.
-const MIN_CHUNK: usize = 2048;
-/// How far past the minimum a cut comes on average. Without normalisation, cuts fall back into step
-/// soonest after an edit.
-const MEAN_EXCESS: usize = 2048;
-pub const MAX_CHUNK: usize = 16384;
+const MIN_CHUNK: usize = 1 << 10;
+const MAX_VARIED_CHUNK: usize = 7 << 10;
+pub const MAX_CHUNK: usize = 16 << 10;
+const WIDEST_WORD: usize = 8;
 
 const BLOCK_BYTES: usize = SPAN_BYTES as usize + MAX_CHUNK;
 /// A span is read, hashed, cut and fingerprinted this much at a time, while it is in the
@@ -180,20 +179,7 @@ fn cut_some(bytes: &[u8], starts: Range<usize>, cuts: &mut Vec<Cut>) -> usize {
     let mut end = starts.start;
     while end < starts.end {
         let window = &bytes[end..bytes.len().min(end + MAX_CHUNK)];
-        let len = match is_zeros(window) {
-            true => window.len(),
-            false => {
-                FastCDC::with_level(
-                    window,
-                    MIN_CHUNK,
-                    MEAN_EXCESS,
-                    MAX_CHUNK,
-                    Normalization::Level0,
-                )
-                .cut(0, window.len())
-                .1
-            }
-        };
+        let len = first_chunk_len(window);
         chunks.push(&window[..len]);
         end += len;
     }
@@ -210,6 +196,15 @@ fn cut_some(bytes: &[u8], starts: Range<usize>, cuts: &mut Vec<Cut>) -> usize {
         start += chunk.len() as u32;
     }
     end
+}
+
+fn first_chunk_len(window: &[u8]) -> usize {
+    // In one word repeated, all cuts tie and the earliest would win, making many extents.
+    if window.len() <= WIDEST_WORD || window.starts_with(&window[WIDEST_WORD..]) {
+        return window.len();
+    }
+    let mut chunks = SliceChunker::new(window, MIN_CHUNK, MAX_VARIED_CHUNK, MinCdcHash4::new());
+    chunks.next().map_or(window.len(), |chunk| chunk.len())
 }
 
 fn is_zeros(bytes: &[u8]) -> bool {
@@ -235,6 +230,29 @@ mod tests {
     use super::*;
     use crate::context::Context;
     use crate::tree::{ScanOptions, scan};
+
+    #[test]
+    fn a_repeated_word_is_cut_into_the_longest_chunks() {
+        for word in [&[0][..], &[0xff], &1f32.to_le_bytes(), &0.1f64.to_le_bytes()] {
+            assert_eq!(first_chunk_len(&word.repeat(MAX_CHUNK / word.len())), MAX_CHUNK);
+        }
+    }
+
+    #[test]
+    fn cuts_fall_back_into_step_after_a_shift_even_in_four_bit_values() {
+        for mask in [0xff, 0x0f] {
+            let mut bytes = vec![0; 256 << 10];
+            blake3::Hasher::new().finalize_xof().fill(&mut bytes);
+            bytes.iter_mut().for_each(|byte| *byte &= mask);
+            let (mut whole, mut shifted) = (Vec::new(), Vec::new());
+            cut_some(&bytes, 0..bytes.len(), &mut whole);
+            for shift in (1..50_000).step_by(997) {
+                shifted.clear();
+                cut_some(&bytes, shift..bytes.len(), &mut shifted);
+                assert!(shifted.iter().filter(|cut| !whole.contains(cut)).count() <= 8, "{shift}");
+            }
+        }
+    }
 
     #[tokio::test]
     async fn chunking_by_spans_gives_the_cuts_of_one_pass() {
