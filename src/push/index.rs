@@ -52,6 +52,10 @@ impl Index {
         number
     }
 
+    pub fn pack_count(&self) -> usize {
+        self.packs.len()
+    }
+
     /// The packs that probably hold a chunk.
     pub fn hooked_by(&self, fingerprint: Checksum) -> impl Iterator<Item = u32> {
         let hook = fingerprint.prefix();

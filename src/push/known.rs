@@ -140,6 +140,9 @@ impl Known {
             self.refresh().await?;
         }
         self.blocks_seen += 1;
+        if self.settled.len() == self.index.pack_count() {
+            return Ok(());
+        }
         let mut hooked = BTreeSet::new();
         for (_, content, bytes) in block.parts.iter().flat_map(|part| block.chunks(part)) {
             if let Content::Data(fingerprint) = content

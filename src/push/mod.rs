@@ -74,6 +74,7 @@ async fn attempt(
             files: vec![FileRecipe::default(); tree.files.len()],
         },
         places: BTreeMap::new(),
+        last_place: 0,
     };
 
     // One block ahead, so that a run of known chunks is recognised from its start and not only
@@ -129,6 +130,7 @@ struct Writer {
     packer: Packer,
     recipe: Recipe,
     places: BTreeMap<StreamId, usize>,
+    last_place: usize,
 }
 
 impl Writer {
@@ -182,13 +184,16 @@ impl Writer {
     /// The stream's place in the recipe, which from now on lists `pack`.
     fn place(&mut self, id: StreamId, pack: Option<PackRef>) -> usize {
         let streams = &mut self.recipe.streams;
-        let place = *self.places.entry(id).or_insert_with(|| {
-            streams.push(Stream { id, packs: Vec::new() });
-            streams.len() - 1
-        });
-        let packs = &mut streams[place].packs;
+        // Most chunks are in the stream of the one before.
+        if streams.get(self.last_place).is_none_or(|last| last.id != id) {
+            self.last_place = *self.places.entry(id).or_insert_with(|| {
+                streams.push(Stream { id, packs: Vec::new() });
+                streams.len() - 1
+            });
+        }
+        let packs = &mut streams[self.last_place].packs;
         packs.extend(pack.filter(|pack| !packs.contains(pack)));
-        place
+        self.last_place
     }
 
     async fn finish(mut self) -> Result<Recipe> {
