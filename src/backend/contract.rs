@@ -151,17 +151,19 @@ async fn the_server_checks_every_upload(proxy: &Proxy) -> bool {
 async fn mistakes_are_named(store: &str, has_regions: bool) {
     let (right, no_bucket) = (Some((ACCESS_KEY, SECRET_KEY)), store.replace("onggi", "absent"));
     let mut mistakes = vec![
-        (backend(store, Some((ACCESS_KEY, "wrong")), REGION), "secret key is wrong"),
-        (backend(store, Some(("GK999999999999999999999999", SECRET_KEY)), REGION), "access key"),
-        (backend(store, None, REGION), "without credentials"),
-        (backend(&no_bucket, right, REGION), "bucket absent does not exist"),
+        (store, Some((ACCESS_KEY, "wrong")), REGION, "secret key is wrong"),
+        (store, Some(("GK999999999999999999999999", SECRET_KEY)), REGION, "access key"),
+        (store, None, REGION, "without credentials"),
+        (&no_bucket, right, REGION, "bucket absent does not exist"),
     ];
     if has_regions {
-        mistakes.push((backend(store, right, "eu-west-9"), "add region=us-east-1"));
+        mistakes.push((store, right, "eu-west-9", "add region=us-east-1"));
     }
-    for (backend, cause) in mistakes {
-        let read = backend.get("top.json", None).await.map(drop);
-        for error in [read.unwrap_err(), backend.is_empty().await.unwrap_err()] {
+    for (store, keys, region, cause) in mistakes {
+        // A server may hang up after a refusal, and nothing retries at this level.
+        let connect = || backend(store, keys, region);
+        let read = connect().get("top.json", None).await.map(drop);
+        for error in [read.unwrap_err(), connect().is_empty().await.unwrap_err()] {
             assert!(!error.transient && error.to_string().contains(cause), "{cause}: {error}");
         }
     }
