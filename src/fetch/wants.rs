@@ -167,10 +167,13 @@ pub fn share_out_in_pack(pieces: &[Piece], head: Head) -> (Vec<Share<PackedFrame
 /// Whether `pieces` cover so much of a full stream that its one pack is worth asking for whole, head
 /// and frames together.
 pub fn need_a_full_pack(stream: &Stream, pieces: &[Piece]) -> bool {
+    if stream.packs.len() != 1 {
+        return false;
+    }
     let needed: Intervals =
         pieces.iter().map(|piece| piece.offset..piece.offset + piece.len).collect();
     let needed: usize = needed.iter().map(|range| range.len()).sum();
-    stream.packs.len() == 1 && needed + UNNEEDED_IN_FULL_PACK >= FULL_STREAM_BYTES as usize
+    needed + UNNEEDED_IN_FULL_PACK >= FULL_STREAM_BYTES as usize
 }
 
 /// The length of one read from `start` to the end of `shares`, unless it would pass over too much.

@@ -12,6 +12,8 @@ use crate::error::{Error, Result};
 pub const MAX_FRAME_BYTES: usize = 256 << 10;
 /// A frame that would grow is stored raw, behind the one byte that names the codec.
 pub const MAX_STORED_FRAME_BYTES: usize = MAX_FRAME_BYTES + 1;
+/// In bytes, of the words that the plane codec splits.
+pub const WIDEST_WORD: usize = 8;
 
 const RAW: u8 = 0;
 const ZSTD: u8 = 1;

@@ -15,6 +15,7 @@ use super::fingerprint::fingerprints;
 use crate::context::Ctx;
 use crate::digest::Checksum;
 use crate::error::Result;
+use crate::format::codec::WIDEST_WORD;
 use crate::format::span::{SPAN_BYTES, SpanHash, SpanHasher, span_count, span_range};
 use crate::tree::SourceTree;
 
@@ -22,7 +23,6 @@ use crate::tree::SourceTree;
 const MIN_CHUNK: usize = 1 << 10;
 const MAX_VARIED_CHUNK: usize = 7 << 10;
 pub const MAX_CHUNK: usize = 16 << 10;
-const WIDEST_WORD: usize = 8;
 
 const BLOCK_BYTES: usize = SPAN_BYTES as usize + MAX_CHUNK;
 /// A span is read, hashed, cut and fingerprinted this much at a time, while it is in the

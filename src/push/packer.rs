@@ -11,7 +11,7 @@ use super::tables::MOST_CHUNKS_IN_TABLE;
 use crate::context::{Ctx, Task};
 use crate::digest::StreamId;
 use crate::error::Result;
-use crate::format::codec::encode_frame;
+use crate::format::codec::{WIDEST_WORD, encode_frame};
 use crate::format::index::IndexEntry;
 use crate::format::pack::{Chunk, FULL_STREAM_BYTES, Frame, NewPack, PackRef};
 use crate::store::Batch;
@@ -20,8 +20,6 @@ use crate::store::Batch;
 const FRAME_BYTES: usize = 224 << 10;
 /// Later variants use scattered changes piecemeal, and fetch a whole frame for each piece.
 const PATCHWORK_FRAME_BYTES: usize = 64 << 10;
-/// The widest word of the plane codec.
-const ALIGNMENT: u32 = 8;
 
 pub type Landed = (PackRef, IndexEntry);
 
@@ -87,7 +85,7 @@ impl Packer {
             end: 0,
         });
         // Runs from different places in a file keep their phase, or the frame's planes would mix.
-        let padding = (file_offset as u32).wrapping_sub(open.end) % ALIGNMENT;
+        let padding = (file_offset as u32).wrapping_sub(open.end) % WIDEST_WORD as u32;
         let is_new_run =
             std::mem::replace(&mut self.file_end, file_offset + bytes.len() as u64) != file_offset;
         let room =
@@ -98,7 +96,7 @@ impl Packer {
         if open.filling.is_empty() {
             open.filling.reserve_exact(FRAME_BYTES);
         } else {
-            open.filling.extend(&[0; ALIGNMENT as usize][..padding as usize]);
+            open.filling.extend(&[0; WIDEST_WORD][..padding as usize]);
         }
         open.filling.extend_from_slice(bytes);
         chunk.offset = open.end + padding;
