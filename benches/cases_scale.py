@@ -23,9 +23,12 @@ def medium_gigabytes(largest: float) -> float:
 
 
 def disk_needed(cases: list[str], gigabytes: float) -> float:
-    """GB at the fullest moment. `large` holds the store and two plain copies of a tree."""
+    """GB at the fullest moment.
+
+    `large` holds the store and two trees while it switches, and MinIO frees s5cmd's copy late.
+    """
     medium = medium_gigabytes(gigabytes)
-    growing = {"large": 2.7 * gigabytes, "fuller": gigabytes / 2 + 1, "distant": 3.7 * medium}
+    growing = {"large": 3.7 * gigabytes, "fuller": gigabytes / 2 + 1, "distant": 3.7 * medium}
     growing["scale"] = 2.7 * medium
     return max((growing.get(name, 8) for name in cases), default=0) + 2
 
