@@ -7,10 +7,12 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use mincdc::{MinCdcHash4, SliceChunker};
 
+use super::buffers::Pool;
 use super::fingerprint::fingerprints;
 use crate::context::Ctx;
 use crate::digest::Checksum;
@@ -58,7 +60,7 @@ pub struct Part {
 /// One span of a large file, or several small files.
 pub struct Block {
     pub parts: Vec<Part>,
-    buffer: Vec<u8>,
+    pub buffer: Bytes,
 }
 
 impl Block {
@@ -79,7 +81,7 @@ pub struct Blocks {
     /// The file and the span that are next to be read.
     unread: (usize, usize),
     reading: VecDeque<BoxFuture<'static, Result<Block>>>,
-    spare_buffers: Vec<Vec<u8>>,
+    buffers: Pool,
     /// What the last chunk of the span before took from the start of the next.
     overhang: Vec<u8>,
 }
@@ -91,7 +93,7 @@ impl Blocks {
             tree,
             unread: (0, 0),
             reading: VecDeque::new(),
-            spare_buffers: Vec::new(),
+            buffers: Pool::default(),
             overhang: Vec::new(),
         };
         blocks.read_ahead();
@@ -115,16 +117,12 @@ impl Blocks {
         Ok(Some(block))
     }
 
-    pub fn recycle(&mut self, block: Block) {
-        self.spare_buffers.push(block.buffer);
-    }
-
     fn read_ahead(&mut self) {
         while self.reading.len() <= self.ctx.limits.threads && self.unread.0 < self.tree.files.len()
         {
             let parts = self.next_parts();
-            let (tree, buffer) = (self.tree.clone(), self.spare_buffers.pop().unwrap_or_default());
-            let read = self.ctx.cpu.run(move || read_block(&tree, Block { parts, buffer }));
+            let (tree, buffers) = (self.tree.clone(), self.buffers.clone());
+            let read = self.ctx.cpu.run(move || read_block(&tree, parts, &buffers));
             self.reading.push_back(read.boxed());
         }
     }
@@ -150,14 +148,11 @@ impl Blocks {
     }
 }
 
-fn read_block(tree: &SourceTree, mut block: Block) -> Result<Block> {
-    let needed = block.parts.last().map_or(0, |part| part.bytes.end);
-    if block.buffer.len() < needed {
-        block.buffer = vec![0; needed];
-    }
-    for part in &mut block.parts {
+fn read_block(tree: &SourceTree, mut parts: Vec<Part>, buffers: &Pool) -> Result<Block> {
+    let mut buffer = buffers.lend(parts.last().map_or(0, |part| part.bytes.end));
+    for part in &mut parts {
         let source = &tree.files[part.file];
-        let bytes = &mut block.buffer[part.bytes.clone()];
+        let bytes = &mut buffer.bytes[part.bytes.clone()];
         let mut hasher = SpanHasher::new(source.size, part.span);
         let (mut read, mut cut) = (0, 0);
         for start in (0..part.span_len.max(1)).step_by(SLICE_BYTES) {
@@ -170,7 +165,7 @@ fn read_block(tree: &SourceTree, mut block: Block) -> Result<Block> {
         }
         part.hash = hasher.finish();
     }
-    Ok(block)
+    Ok(Block { parts, buffer: Bytes::from_owner(buffer) })
 }
 
 /// Appends the chunks that start within `starts`, and returns where the last one ends.

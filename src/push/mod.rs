@@ -1,5 +1,6 @@
 //! `push`: chunk a tree, store the chunks that the store lacks, and commit.
 
+mod buffers;
 mod chunker;
 mod fingerprint;
 mod index;
@@ -87,7 +88,6 @@ async fn attempt(
         }
         if let Some(block) = std::mem::replace(&mut behind, ahead) {
             writer.write(&block, tree).await?;
-            blocks.recycle(block);
         }
         if behind.is_none() {
             break;
@@ -149,7 +149,7 @@ impl Writer {
                             None => {
                                 let starts_file = file_offset == 0;
                                 let chunk = Chunk { fingerprint, offset: 0, len, starts_file };
-                                self.store(chunk, bytes, file_offset).await?
+                                self.store(chunk, block, bytes, file_offset).await?
                             }
                         };
                         let stream = self.place(location.stream, location.pack);
@@ -166,6 +166,7 @@ impl Writer {
     async fn store(
         &mut self,
         mut chunk: Chunk,
+        block: &Block,
         bytes: &[u8],
         file_offset: u64,
     ) -> Result<Location> {
@@ -176,7 +177,7 @@ impl Writer {
                 self.known.landed(entry);
             }
         }
-        let stream = self.packer.append(&mut chunk, bytes, file_offset);
+        let stream = self.packer.append(&mut chunk, &block.buffer, bytes, file_offset);
         self.known.add_new(stream, chunk);
         Ok(Location { stream, offset: chunk.offset, pack: None })
     }

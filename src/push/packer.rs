@@ -6,6 +6,7 @@ use bytes::Bytes;
 use futures::future::{BoxFuture, FutureExt, join_all};
 use futures::stream::{FuturesUnordered, StreamExt};
 
+use super::buffers::Gathered;
 use super::chunker::MAX_CHUNK;
 use super::tables::MOST_CHUNKS_IN_TABLE;
 use crate::context::{Ctx, Task};
@@ -39,7 +40,7 @@ struct OpenPack {
     chunks: Vec<Chunk>,
     frames: Vec<BoxFuture<'static, (Frame, Bytes)>>,
     /// The content of the frame being filled, which ends at `end`.
-    filling: Vec<u8>,
+    filling: Gathered,
     end: u32,
 }
 
@@ -75,13 +76,19 @@ impl Packer {
         })
     }
 
-    /// Adds a chunk to the open stream, and sets its offset there.
-    pub fn append(&mut self, chunk: &mut Chunk, bytes: &[u8], file_offset: u64) -> StreamId {
+    /// Adds a chunk to the open stream, and sets its offset there. `bytes` lies within `buffer`.
+    pub fn append(
+        &mut self,
+        chunk: &mut Chunk,
+        buffer: &Bytes,
+        bytes: &[u8],
+        file_offset: u64,
+    ) -> StreamId {
         let open = self.open.get_or_insert_with(|| OpenPack {
             stream: StreamId(self.ctx.nonce().0),
             chunks: Vec::new(),
             frames: Vec::new(),
-            filling: Vec::new(),
+            filling: Gathered::default(),
             end: 0,
         });
         // Runs from different places in a file keep their phase, or the frame's planes would mix.
@@ -93,12 +100,8 @@ impl Packer {
         if open.filling.len() + padding as usize + bytes.len() > room {
             open.end_frame(&self.ctx);
         }
-        if open.filling.is_empty() {
-            open.filling.reserve_exact(FRAME_BYTES);
-        } else {
-            open.filling.extend(&[0; WIDEST_WORD][..padding as usize]);
-        }
-        open.filling.extend_from_slice(bytes);
+        let zeros = if open.filling.is_empty() { 0 } else { padding as usize };
+        open.filling.push(zeros, buffer, bytes);
         chunk.offset = open.end + padding;
         open.end = chunk.range().end;
         open.chunks.push(*chunk);
@@ -138,7 +141,7 @@ impl OpenPack {
         let len = content.len() as u32;
         let offset = self.end - len;
         let encoded = ctx.cpu.run(move || {
-            let stored = encode_frame(&content);
+            let stored = encode_frame(&content.into_bytes());
             (Frame::of(offset, len, &stored), Bytes::from(stored))
         });
         self.frames.push(encoded.boxed());

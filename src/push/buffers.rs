@@ -1,0 +1,110 @@
+//! Keeping a file's bytes where they were read, from chunking until they are compressed.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+
+/// Buffers that come back when the last slice of them is dropped.
+#[derive(Clone, Default)]
+pub struct Pool(Arc<Mutex<Vec<Vec<u8>>>>);
+
+pub struct Loan {
+    pub bytes: Vec<u8>,
+    pool: Pool,
+}
+
+impl Pool {
+    /// At least `len` bytes, of any content.
+    pub fn lend(&self, len: usize) -> Loan {
+        // The latest to come back is the likeliest to be in the processor's cache.
+        let spare = self.0.lock().pop().filter(|spare| spare.len() >= len);
+        Loan { bytes: spare.unwrap_or_else(|| vec![0; len]), pool: self.clone() }
+    }
+}
+
+impl AsRef<[u8]> for Loan {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        self.pool.0.lock().push(std::mem::take(&mut self.bytes));
+    }
+}
+
+/// Slices of buffers, joined. One unbroken run of one buffer is never copied.
+#[derive(Default)]
+pub struct Gathered {
+    copied: Vec<u8>,
+    /// What follows `copied` is `run` of this.
+    buffer: Bytes,
+    run: Range<usize>,
+}
+
+impl Gathered {
+    pub fn len(&self) -> usize {
+        self.copied.len() + self.run.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Appends `zeros` zeros and then `slice`, which lies within `buffer`.
+    pub fn push(&mut self, zeros: usize, buffer: &Bytes, slice: &[u8]) {
+        let start = slice.as_ptr().addr() - buffer.as_ptr().addr();
+        if zeros > 0 || self.buffer.as_ptr() != buffer.as_ptr() || self.run.end != start {
+            self.copied.extend_from_slice(&self.buffer[self.run.clone()]);
+            self.copied.resize(self.copied.len() + zeros, 0);
+            (self.buffer, self.run) = (buffer.clone(), start..start);
+        }
+        self.run.end += slice.len();
+    }
+
+    pub fn into_bytes(mut self) -> Bytes {
+        let run = self.buffer.slice(self.run);
+        if self.copied.is_empty() {
+            return run;
+        }
+        self.copied.extend_from_slice(&run);
+        self.copied.into()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn gather(slices: &[(usize, &Bytes, Range<usize>)]) -> Bytes {
+        let mut gathered = Gathered::default();
+        for (zeros, buffer, range) in slices {
+            gathered.push(*zeros, buffer, &buffer[range.clone()]);
+        }
+        gathered.into_bytes()
+    }
+
+    #[test]
+    fn slices_are_joined_and_only_broken_runs_are_copied() {
+        let (a, b) = (&Bytes::from(b"abcdef".to_vec()), &Bytes::from(b"uvwxyz".to_vec()));
+        let run = gather(&[(0, a, 1..3), (0, a, 3..5)]);
+        assert_eq!((&run[..], run.as_ptr()), (&b"bcde"[..], a[1..].as_ptr()));
+        assert_eq!(gather(&[(0, a, 0..2), (0, a, 3..5)]), &b"abde"[..]);
+        assert_eq!(gather(&[(0, a, 0..2), (0, b, 2..4), (0, b, 4..5)]), &b"abwxy"[..]);
+        assert_eq!(gather(&[(0, a, 0..2), (2, a, 2..4)]), &b"ab\0\0cd"[..]);
+    }
+
+    #[test]
+    fn a_buffer_is_lent_again_only_once_nothing_refers_to_it() {
+        let pool = Pool::default();
+        let slice = Bytes::from_owner(pool.lend(8)).slice(..2);
+        let (address, other) = (slice.as_ptr(), pool.lend(8));
+        assert_ne!(other.bytes.as_ptr(), address);
+        drop(slice);
+        assert_eq!(pool.lend(8).bytes.as_ptr(), address);
+        assert_eq!(pool.lend(9).bytes.len(), 9);
+    }
+}
