@@ -1,4 +1,4 @@
-//! The output of a fetch: bytes arrive in any order, and each span is hashed once it is full.
+//! The output of a fetch: bytes arrive in any order, and each span is checked once it is full.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -6,13 +6,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
+use parking_lot::Mutex;
+
 use crate::diff::Place;
 use crate::error::Result;
 use crate::format::record::Record;
-use crate::format::span::{SPAN_BYTES, SpanHash, SpanHasher, hash_span, span_range};
-
-/// Small enough to stay in the processor's cache between the read and the hash.
-const READ_BACK_BYTES: usize = 256 << 10;
+use crate::format::span::{SPAN_BYTES, SpanHash, hash_span, span_range};
+use crate::format::subtrees::{LONGEST_READ, Subtree, finish_span, hash_subtrees};
 
 /// Where the bytes go. Files start as zeros. Calls come from many threads at once.
 pub trait Sink: Send + Sync {
@@ -31,6 +31,8 @@ struct Span {
     file: u32,
     number: u32,
     unfilled: AtomicU32,
+    /// What has been hashed as it was written.
+    hashed: Mutex<Vec<Subtree>>,
     /// Written to at some time, and so no longer known to be zeros.
     is_touched: AtomicBool,
     is_verified: AtomicBool,
@@ -44,7 +46,7 @@ pub struct Output {
 }
 
 thread_local! {
-    static READ_BACK: RefCell<Vec<u8>> = RefCell::new(vec![0; READ_BACK_BYTES]);
+    static READ_BACK: RefCell<Vec<u8>> = RefCell::new(vec![0; LONGEST_READ]);
 }
 
 impl Output {
@@ -58,6 +60,7 @@ impl Output {
             file,
             number,
             unfilled: 0.into(),
+            hashed: Mutex::default(),
             is_touched: false.into(),
             is_verified: false.into(),
         };
@@ -94,6 +97,7 @@ impl Output {
         for span in self.unverified() {
             let range = self.range(span);
             span.unfilled.store((range.end - range.start) as u32, Relaxed);
+            span.hashed.lock().clear();
             match lacking.last_mut() {
                 Some((file, last)) if *file == span.file && last.end == range.start => {
                     last.end = range.end
@@ -128,6 +132,8 @@ impl Output {
             if part.len() as u64 == range.end - range.start {
                 self.check(span, hash_span(self.file_size(span), span.number as usize, part))?;
             } else {
+                let subtrees = hash_subtrees(to.offset, part);
+                span.hashed.lock().extend(subtrees);
                 self.filled(span, part.len() as u32)?;
             }
             (to, bytes) = (to.ahead(part.len() as u64), rest);
@@ -147,17 +153,13 @@ impl Output {
         if span.unfilled.fetch_sub(len, AcqRel) != len {
             return Ok(());
         }
-        let mut hasher = SpanHasher::new(self.file_size(span), span.number as usize);
-        let range = self.range(span);
-        READ_BACK.with_borrow_mut(|buffer| {
-            range.clone().step_by(READ_BACK_BYTES).try_for_each(|offset| {
-                let part = &mut buffer[..READ_BACK_BYTES.min((range.end - offset) as usize)];
-                self.sink
-                    .read(Place { file: span.file, offset }, part)
-                    .map(|()| hasher.update(part))
-            })
+        let hashed = std::mem::take(&mut *span.hashed.lock());
+        let read =
+            |offset, part: &mut [u8]| self.sink.read(Place { file: span.file, offset }, part);
+        let found = READ_BACK.with_borrow_mut(|buffer| {
+            finish_span(self.file_size(span), span.number as usize, hashed, buffer, read)
         })?;
-        self.check(span, hasher.finish())
+        self.check(span, found)
     }
 
     fn check(&self, span: &Span, found: SpanHash) -> Result<()> {

@@ -15,4 +15,5 @@ pub mod receipt;
 pub mod recipe;
 pub mod record;
 pub mod span;
+pub mod subtrees;
 pub mod wire;
