@@ -223,7 +223,7 @@ impl Pass {
         let shares = self.take_from_peers(pack.id, shares).await?;
         let read_run = |run: Vec<Share<PackedFrame>>| async {
             let _connection = self.sources.connections.acquire().await;
-            self.accept_run(pack.id, store.read_frames(pack.id, frames_of(&run)), run).await
+            self.accept_run(pack.id, store.read_run(pack.id, frames_of(&run)), run).await
         };
         try_join_all(coalesce(shares, |share| &share.source).into_iter().map(read_run)).await?;
         Ok(rest)

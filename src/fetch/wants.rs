@@ -11,6 +11,7 @@ use crate::format::pack::{FULL_STREAM_BYTES, Frame, Head, PackedFrame};
 use crate::format::recipe::Stream;
 use crate::format::record::Record;
 use crate::format::span::SPAN_BYTES;
+use crate::store::BRIDGED_GAP;
 
 /// Less than a frame of weights, and room for the small files between them that a variant changes.
 const UNNEEDED_IN_FULL_PACK: usize = 192 << 10;
@@ -170,9 +171,10 @@ pub fn need_a_full_pack(stream: &Stream, pieces: &[Piece]) -> bool {
     if stream.packs.len() != 1 {
         return false;
     }
-    let needed: Intervals =
-        pieces.iter().map(|piece| piece.offset..piece.offset + piece.len).collect();
-    let needed: usize = needed.iter().map(|range| range.len()).sum();
+    // A short gap lies in a frame that is needed anyway, or would be read to save a request.
+    let with_gap = |piece: &Piece| piece.offset..piece.offset + piece.len + BRIDGED_GAP as u32;
+    let needed: Intervals = pieces.iter().map(with_gap).collect();
+    let needed: usize = needed.iter().map(|range| range.len() - BRIDGED_GAP as usize).sum();
     needed + UNNEEDED_IN_FULL_PACK >= FULL_STREAM_BYTES as usize
 }
 

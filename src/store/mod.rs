@@ -22,7 +22,7 @@ pub use batch::{Batch, IndexObject};
 pub use commit::Outcome;
 pub use lease::Lease;
 pub use marks::Marks;
-pub use packs::{PACK_BYTES_AT_ONCE, Tables, coalesce, damaged_frame};
+pub use packs::{BRIDGED_GAP, PACK_BYTES_AT_ONCE, Tables, coalesce, damaged_frame};
 pub use records::{REPAIR_HINT, RecordSearch, StoredRecord};
 pub use refs::{Found, History, Version, histories_of};
 pub use safety::{Safety, Step};

@@ -12,7 +12,10 @@ use crate::format::keys::Key;
 use crate::format::pack::{self, Chunk, Frame, Head, NewPack, PackId, PackRef, PackedFrame};
 
 /// Reading this much that is not wanted costs less than another request.
-const BRIDGED_GAP: u64 = 32 << 10;
+pub const BRIDGED_GAP: u64 = 32 << 10;
+/// Where much of a pack is wanted, the wider gaps are a small share of it. This is a few frames of
+/// scattered changes, and less than one of weights.
+const WIDEST_BRIDGED_GAP: u64 = 136 << 10;
 /// Enough for the tables of any pack of ordinary chunks.
 const USUAL_TABLES_LEN: u32 = 96 << 10;
 
@@ -28,12 +31,14 @@ pub struct Tables {
 
 /// Groups frames into runs that are each worth one request.
 pub fn coalesce<T>(items: Vec<T>, frame: impl Fn(&T) -> &PackedFrame) -> Vec<Vec<T>> {
+    let wanted: u64 = items.iter().map(|item| u64::from(frame(item).frame.stored_len)).sum();
+    let gap = (wanted / 16).clamp(BRIDGED_GAP, WIDEST_BRIDGED_GAP);
     let mut runs: Vec<Vec<T>> = Vec::new();
     let mut end = 0;
     for item in items {
         let range = frame(&item).stored_range();
         match runs.last_mut() {
-            Some(run) if (end..=end + BRIDGED_GAP).contains(&range.start) => run.push(item),
+            Some(run) if (end..=end + gap).contains(&range.start) => run.push(item),
             _ => runs.push(vec![item]),
         }
         end = range.end;
@@ -94,12 +99,18 @@ impl Store {
         pack: PackId,
         frames: Vec<PackedFrame>,
     ) -> BoxStream<'static, Result<(PackedFrame, Bytes)>> {
-        let client = self.client.clone();
-        let read_run = move |run: Vec<PackedFrame>| {
-            let range = run[0].stored_range().start..run[run.len() - 1].stored_range().end;
-            FrameReader { at: range.start, reader: client.read(pack.key(), range) }.read(run)
-        };
-        stream::iter(coalesce(frames, |packed| packed)).flat_map(read_run).boxed()
+        let runs = coalesce(frames, |packed| packed).into_iter();
+        stream::iter(runs.map(|run| self.read_run(pack, run)).collect::<Vec<_>>()).flatten().boxed()
+    }
+
+    /// The same for one of the runs that [`coalesce`] makes, in one request.
+    pub fn read_run(
+        &self,
+        pack: PackId,
+        run: Vec<PackedFrame>,
+    ) -> BoxStream<'static, Result<(PackedFrame, Bytes)>> {
+        let range = run[0].stored_range().start..run[run.len() - 1].stored_range().end;
+        FrameReader { at: range.start, reader: self.client.read(pack.key(), range) }.read(run)
     }
 
     /// The stored bytes of `frames`, each checked against its checksum.
@@ -147,4 +158,22 @@ impl FrameReader {
 
 pub fn damaged_frame(pack: PackId) -> Error {
     Error::corrupt(format!("a frame of {} fails its checksum", pack.key()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The requests for `count` frames of 40 KiB, with `gap` KiB between each and the next.
+    fn requests(count: u32, gap: u32) -> usize {
+        let frame = Frame::of(0, 1, &[0; 40 << 10]);
+        let frames = (0..count).map(|n| PackedFrame { frame, position: n * ((40 + gap) << 10) });
+        coalesce(frames.collect(), |packed| packed).len()
+    }
+
+    #[test]
+    fn wider_gaps_are_read_through_only_where_much_is_wanted() {
+        assert_eq!([32, 33].map(|gap| requests(4, gap)), [1, 4]);
+        assert_eq!([120, 150].map(|gap| requests(60, gap)), [1, 60]);
+    }
 }

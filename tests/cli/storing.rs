@@ -107,6 +107,12 @@ fn a_retiled_build_is_found_in_many_packs_and_read_once() {
     assert!(pulled.stat("read_bytes") <= on_the_wire);
     assert!(on_the_wire < (content.len() + written + MIB) as u64, "{on_the_wire} bytes");
     assert!(pulled.stat("requests") < 30);
+    // The tiles' edges are not needed from the first build, and yet its full packs are read whole.
+    let is_whole = |range: std::ops::Range<u64>| range.start == 0 && range.end > 11 * MIB as u64;
+    assert_eq!(
+        scene.proxy.count(|read| read.is_pack_read() && read.range().is_some_and(is_whole)),
+        5
+    );
     assert_eq!(pulled.stat("requests"), scene.proxy.requests().len() as u64);
 }
 
