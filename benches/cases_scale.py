@@ -3,13 +3,15 @@
 import json
 import os
 from dataclasses import replace
+from functools import partial
+from statistics import median
 from typing import Any
 
 import cgroup
 import network
 import tools
 import trees
-from measure import Bench, Contender, Failure, remove, synced
+from measure import Bench, Command, Contender, Failure, remove, synced
 from results import MB, MIB, Figure, Result, Series
 from trees import Tree
 
@@ -29,7 +31,7 @@ def disk_needed(cases: list[str], gigabytes: float) -> float:
     """
     medium = medium_gigabytes(gigabytes)
     growing = {"large": 3.7 * gigabytes, "fuller": gigabytes / 2 + 1, "distant": 3.7 * medium}
-    growing["scale"] = 2.7 * medium
+    growing |= {"scale": 2.7 * medium, "cores": 3.4 * medium}
     return max((growing.get(name, 8) for name in cases), default=0) + 2
 
 
@@ -41,17 +43,19 @@ def push_new(bench: Bench, result: Result, label: str, ref: str, tree: Tree) -> 
 
 
 def rate(what: str, series: Series, tree: Tree, s5cmd: Series | None = None) -> Figure:
-    busy = sum(run.cpu_seconds for run in series.samples) / sum(
-        run.seconds for run in series.samples
-    )
     gigabytes = tree.size / 1e9
+    user = median(run.user_seconds for run in series.samples)
+    kernel = median(run.cpu_seconds - run.user_seconds for run in series.samples)
     beside = f" (s5cmd {s5cmd.seconds / gigabytes:.2f})" if s5cmd else ""
-    note = f"{series.seconds / gigabytes:.2f} s per GB{beside}; {busy:.1f} cores busy"
+    note = (
+        f"per GB: {series.seconds / gigabytes:.2f} s{beside}; "
+        f"CPU {user / gigabytes:.2f} s user, {kernel / gigabytes:.2f} s kernel"
+    )
     return Figure(what, series.seconds, "s", note=note)
 
 
-def preparing(bench: Bench, label: str, tree: Tree, *flags: str) -> Contender:
-    return tools.download(bench, label, tools.prepare(bench, "large/a", *flags), tree)
+def preparing(bench: Bench, label: str, tree: Tree, *flags: str, ref: str = "large/a") -> Contender:
+    return tools.download(bench, label, tools.prepare(bench, ref, *flags), tree)
 
 
 def round_trip(
@@ -79,17 +83,30 @@ def round_trip(
 
 
 def scale(bench: Bench, result: Result) -> None:
-    with network.minio(bench):
-        round_trip(bench, result, SMALL_GIGABYTES, bench.few_rounds)
-    with network.minio(bench):
-        gigabytes = medium_gigabytes(bench.gigabytes)
-        tree, _ = round_trip(bench, result, gigabytes, bench.few_rounds)
-        where = f"{gigabytes:g} GB, on one core"
-        free = preparing(bench, f"prepare --no-sync, {where}", tree, "--no-sync")
-        core = str(min(os.sched_getaffinity(0)))
-        pinned = replace(free, command=["taskset", "--cpu-list", core, *free.command])
-        series = bench.alone(result, pinned, bench.few_rounds)
-        result.figures.append(rate(f"`prepare --no-sync`, {where}", series, tree))
+    for gigabytes in (SMALL_GIGABYTES, medium_gigabytes(bench.gigabytes)):
+        with network.minio(bench):
+            round_trip(bench, result, gigabytes, bench.few_rounds)
+
+
+def cores(bench: Bench, result: Result) -> None:
+    """One large file on all cores and on one. The store is a folder, so no server competes."""
+    gigabytes, allowed = medium_gigabytes(bench.gigabytes), os.sched_getaffinity(0)
+    tree = trees.large(bench.corpus, bench.scratch / "a", gigabytes)
+    folder = bench.scratch / "store"
+    store = str(folder)
+    push = Contender(
+        "push",
+        tools.push(bench, tree.folder, "large/a", store),
+        before=partial(remove, folder),
+        check=tools.read_back(bench, tools.pull(bench, "large/a", store), tree),
+    )
+    command = tools.prepare(bench, "large/a", "--no-sync", store=store)
+    for free in (push, tools.download(bench, "prepare --no-sync", command, tree)):
+        words = ["taskset", "--cpu-list", str(min(allowed)), *free.command]
+        pinned = replace(free, label=f"{free.label} on one core", command=words)
+        runs = bench.race(result, [free, pinned], bench.few_rounds)
+        work = f"`{free.label}` on {len(allowed)} cores, folder store, {gigabytes:g} GB"
+        result.compare(work, runs[free.label], [runs[pinned.label]])
 
 
 def fuller(bench: Bench, result: Result) -> None:
@@ -117,6 +134,30 @@ def check_plan(plan: dict[str, Any], target: Tree) -> None:
         raise Failure("diff misses some of the MiB that changed in large/b")
 
 
+def confined_at_each_size(bench: Bench, result: Result, limit: Command, largest: Tree) -> None:
+    """Under the limit, every size reuses the same few pages of the page cache.
+
+    That leaves out what it costs the machine to find gigabytes of fresh memory.
+    """
+    builds = {bench.gigabytes: ("large/a", largest)}
+    for seed, gigabytes in enumerate((SMALL_GIGABYTES, MEDIUM_GIGABYTES), start=1):
+        if gigabytes < bench.gigabytes:
+            ref = f"smaller/{seed}"
+            tree = trees.large(bench.corpus, bench.scratch / "smaller", gigabytes, seed)
+            bench.run(tools.push(bench, tree.folder, ref))
+            remove(tree.folder)
+            builds[gigabytes] = (ref, tree)
+    contenders, places = [], {}
+    for gigabytes, (ref, tree) in sorted(builds.items()):
+        where = f"{gigabytes:g} GB, in a {CGROUP_MIB} MiB cgroup"
+        free = preparing(bench, f"prepare, {where}", tree, ref=ref)
+        contenders.append(replace(free, command=[*limit, *free.command]))
+        places[where] = tree
+    runs = bench.race(result, contenders, bench.few_rounds)
+    for where, tree in places.items():
+        result.figures.append(rate(f"`prepare`, {where}", runs[f"prepare, {where}"], tree))
+
+
 def large(bench: Bench, result: Result) -> None:
     size, figures = f"{bench.gigabytes:g} GB", result.figures
     with cgroup.memory_limit(CGROUP_MIB * MIB) as confined, network.minio(bench):
@@ -137,11 +178,10 @@ def large(bench: Bench, result: Result) -> None:
         note = f"finds {json.loads(bench.output)['new'] / MB:.2f} MB new"
         figures.append(Figure(f"`diff --ranges`, {size}", seconds, "s", note=note))
 
-        where = f"{size}, in a {CGROUP_MIB} MiB cgroup"
-        free = preparing(bench, f"prepare, {where}", a)
-        series = bench.alone(result, replace(free, command=[*confined, *free.command]))
-        figures.append(rate(f"`prepare`, {where}", series, a))
+        confined_at_each_size(bench, result, confined, a)
 
+        tools.clear_node(bench)
+        bench.run(tools.prepare(bench, "large/a"))
         switch = Contender(
             f"switch to large/b, {size}", tools.prepare(bench, "large/b", "--replace")
         )

@@ -16,7 +16,7 @@ from results import MB, MIB, Result, Sample, Series
 
 Command = Sequence[str | Path]
 
-LONG_CASE_ROUNDS = 3
+LONG_CASE_ROUNDS = 5
 HUNG_AFTER_SECONDS = 1800
 
 # The process groups of the commands under way, on any thread.
@@ -136,8 +136,8 @@ class Bench:
         wire, started = loopback_bytes(), time.perf_counter()
         self.output = self.run(["time", "-o", usage, "-f", "%U %S %M", *command])
         seconds, wire = time.perf_counter() - started, loopback_bytes() - wire
-        user, system, kibibytes = usage.read_text().split()
-        return Sample(seconds, float(user) + float(system), wire // self.hops, int(kibibytes) << 10)
+        user, system, kibibytes = map(float, usage.read_text().split())
+        return Sample(seconds, user + system, wire // self.hops, int(kibibytes) << 10, user)
 
     def attempt(self, contender: Contender) -> dict[str, Sample]:
         """One checked run, by the labels that it counts under."""

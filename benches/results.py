@@ -18,6 +18,8 @@ class Sample:
     cpu_seconds: float
     wire_bytes: int
     peak_rss: int
+    # The part of `cpu_seconds` spent outside the kernel.
+    user_seconds: float = 0
 
 
 @dataclass

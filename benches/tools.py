@@ -69,10 +69,14 @@ def pull(bench: Bench, ref: str, store: str = STORE) -> Command:
 
 
 def prepare(
-    bench: Bench, candidate: str, *flags: str | Path, request: Path | None = None
+    bench: Bench,
+    candidate: str,
+    *flags: str | Path,
+    request: Path | None = None,
+    store: str = STORE,
 ) -> Command:
     where: Command = ["--request", request or profile(bench), "--dir", destination(bench)]
-    return [bench.onggi, "--store", STORE, "prepare", *where, *flags, candidate]
+    return [bench.onggi, "--store", store, "prepare", *where, *flags, candidate]
 
 
 def s5cmd(source: str, target: str, settings: str = "", workers: int = 256) -> Command:
