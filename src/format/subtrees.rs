@@ -68,7 +68,9 @@ impl<R: FnMut(u64, &mut [u8]) -> Result<()>> Gaps<'_, R> {
             [only] if only.range == range => return Ok(only.hash),
             [] if len <= LONGEST_READ as u64 => {
                 let bytes = &mut self.buffer[..len as usize];
-                (self.read)(range.start, bytes)?;
+                if !bytes.is_empty() {
+                    (self.read)(range.start, bytes)?;
+                }
                 let root = is_root.then(|| blake3::hash(bytes).into());
                 return Ok(root.unwrap_or_else(|| hash_at(range.start, bytes)));
             }
@@ -108,6 +110,7 @@ mod tests {
         let hashed = |part: &Range<usize>| hash_subtrees(part.start as u64, &file[part.clone()]);
         let (known, mut reread) = (parts.iter().flat_map(hashed).collect(), 0);
         let read = |offset, bytes: &mut [u8]| {
+            assert!(!bytes.is_empty(), "an empty file must not be opened again");
             bytes.copy_from_slice(&file[offset as usize..][..bytes.len()]);
             reread += bytes.len();
             Ok(())
