@@ -135,7 +135,7 @@ def check_plan(plan: dict[str, Any], target: Tree) -> None:
 
 
 def confined_at_each_size(bench: Bench, result: Result, limit: Command, largest: Tree) -> None:
-    """Under the limit, every size reuses the same few pages of the page cache.
+    """Under the limit, the larger builds fill no more of the page cache than the smallest.
 
     That leaves out what it costs the machine to find gigabytes of fresh memory.
     """

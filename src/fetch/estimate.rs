@@ -39,17 +39,23 @@ async fn fetch_bytes_by(
     record: &Arc<Record>,
     bases: &[Arc<RangePlan>],
 ) -> Result<u64> {
-    let wants = Wants::plan(sources.ctx(), record, None, bases.to_vec()).await;
+    let wants = Wants::plan(sources, record, None, bases.to_vec()).await;
     let streams = record.recipe.streams.iter().zip(wants.streams);
-    let reads: Vec<_> =
-        streams.map(|(stream, pieces)| stream_bytes(sources, stream, pieces)).collect();
+    let reads: Vec<_> = streams
+        .map(|(stream, pieces)| stream_bytes(sources, stream, pieces, wants.spare))
+        .collect();
     stream::iter(reads)
         .buffer_unordered(sources.ctx().limits.connections)
         .try_fold(0, |sum, bytes| std::future::ready(Ok(sum + bytes)))
         .await
 }
 
-async fn stream_bytes(sources: &Sources, stream: &Stream, pieces: Vec<Piece>) -> Result<u64> {
+async fn stream_bytes(
+    sources: &Sources,
+    stream: &Stream,
+    pieces: Vec<Piece>,
+    spare: u64,
+) -> Result<u64> {
     let mut rest = uncached(sources, stream, pieces).await;
     let mut bytes = 0;
     for pack in &stream.packs {
@@ -57,14 +63,15 @@ async fn stream_bytes(sources: &Sources, stream: &Stream, pieces: Vec<Piece>) ->
             break;
         }
         let head = sources.store().await?.head(pack).await?;
-        let (first_frame, whole) = (head.tables_len(), need_a_full_pack(stream, &rest));
+        let first_frame = head.tables_len();
+        let whole = sources.peers.is_none() && need_a_full_pack(stream, &rest);
         let shares;
         (shares, rest) = share_out_in_pack(&rest, head);
         if let Some(len) = read_through(first_frame, &shares).filter(|_| whole) {
             bytes += len;
             continue;
         }
-        for run in coalesce(shares, |share| &share.source) {
+        for run in coalesce(shares, spare, |share| &share.source) {
             bytes +=
                 run[run.len() - 1].source.stored_range().end - run[0].source.stored_range().start;
         }
@@ -82,7 +89,7 @@ async fn uncached(sources: &Sources, stream: &Stream, pieces: Vec<Piece>) -> Vec
 
 /// Whether the cache has all of the artifact's frames.
 pub async fn cache_holds(sources: &Sources, record: &Arc<Record>) -> bool {
-    let wants = Wants::plan(sources.ctx(), record, None, Vec::new()).await;
+    let wants = Wants::plan(sources, record, None, Vec::new()).await;
     for (stream, pieces) in record.recipe.streams.iter().zip(wants.streams) {
         if !uncached(sources, stream, pieces).await.is_empty() {
             return false;

@@ -81,7 +81,7 @@ async fn fetch_by(sources: &Arc<Sources>, record: &Arc<Record>, job: &Job) -> Re
     for &trust in levels {
         let bases = if trust == Trust::All { job.bases.clone() } else { Vec::new() };
         let plans = bases.iter().map(|base| base.plan.clone()).collect();
-        let wants = Wants::plan(sources.ctx(), record, job.output.as_ref(), plans).await;
+        let wants = Wants::plan(sources, record, job.output.as_ref(), plans).await;
         let pass = Pass::new(sources, record, job, trust, bases);
         match pass.run(wants).await? {
             Ok(()) if job.output.as_ref().is_none_or(|output| output.is_verified()) => {

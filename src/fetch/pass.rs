@@ -99,7 +99,9 @@ impl Pass {
         let at_once = if is_near { ctx.limits.near_streams } else { ctx.limits.connections };
         let wanted = wants.streams.into_iter().enumerate().filter(|(_, pieces)| !pieces.is_empty());
         let streams = stream::iter(wanted)
-            .map(|(place, pieces)| Task::spawn(self.clone().fetch_stream(place, pieces).boxed()))
+            .map(|(place, pieces)| {
+                Task::spawn(self.clone().fetch_stream(place, pieces, wants.spare).boxed())
+            })
             .buffer_unordered(at_once)
             .map(|outcome| self.tolerate(outcome))
             .try_collect::<()>();
@@ -164,6 +166,7 @@ impl Pass {
         self: Arc<Self>,
         place: usize,
         pieces: Vec<Piece>,
+        spare: u64,
     ) -> Result<(), Failure> {
         let stream = &self.record.recipe.streams[place];
         let mut rest = self.take_cached(stream.id, pieces).await?;
@@ -181,7 +184,7 @@ impl Pass {
                 break;
             }
             let whole = self.sources.peers.is_none() && need_a_full_pack(stream, &rest);
-            rest = self.take_from_pack(pack, &rest, whole).await?;
+            rest = self.take_from_pack(pack, &rest, whole, spare).await?;
         }
         if !rest.is_empty() {
             return Err(Failure::Damage(super::uncovered(stream.id)));
@@ -195,6 +198,7 @@ impl Pass {
         pack: &PackRef,
         pieces: &[Piece],
         whole: bool,
+        spare: u64,
     ) -> Result<Vec<Piece>, Failure> {
         let store = self.sources.store().await?;
         let connection = self.sources.connections.acquire().await;
@@ -225,7 +229,8 @@ impl Pass {
             let _connection = self.sources.connections.acquire().await;
             self.accept_run(pack.id, store.read_run(pack.id, frames_of(&run)), run).await
         };
-        try_join_all(coalesce(shares, |share| &share.source).into_iter().map(read_run)).await?;
+        let runs = coalesce(shares, spare, |share| &share.source);
+        try_join_all(runs.into_iter().map(read_run)).await?;
         Ok(rest)
     }
 

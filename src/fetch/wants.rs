@@ -3,8 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::Output;
-use crate::context::Ctx;
+use super::{Output, Sources};
 use crate::diff::{Place, RangePlan, Run};
 use crate::format::intervals::{Intervals, keep_outermost, split_among};
 use crate::format::pack::{FULL_STREAM_BYTES, Frame, Head, PackedFrame};
@@ -15,6 +14,8 @@ use crate::store::BRIDGED_GAP;
 
 /// Less than a frame of weights, and room for the small files between them that a variant changes.
 const UNNEEDED_IN_FULL_PACK: usize = 192 << 10;
+/// For this many bytes that are wanted from streams, one more may be read to save requests.
+const WANTED_PER_SPARE_BYTE: u64 = 32;
 
 /// Bytes of a stream, and their place in the output.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,24 +39,32 @@ pub struct Wants {
     pub streams: Vec<Vec<Piece>>,
     pub local: Vec<LocalPiece>,
     pub bytes: u64,
+    /// What each pack that is read in parts may add to them, to save requests.
+    pub spare: u64,
 }
 
 impl Wants {
     /// What `output` still lacks, or without one, the whole artifact.
     pub async fn plan(
-        ctx: &Ctx,
+        sources: &Sources,
         record: &Arc<Record>,
         output: Option<&Arc<Output>>,
         bases: Vec<Arc<RangePlan>>,
     ) -> Self {
         let (record, output) = (record.clone(), output.cloned());
-        ctx.cpu
+        // With other sources, the store's part may be small, and is not known beforehand.
+        let is_store_alone = sources.cache.is_none() && sources.peers.is_none();
+        sources
+            .ctx()
+            .cpu
             .run(move || {
                 let whole = || {
                     record.manifest.files().zip(0..).map(|(file, n)| (n, 0..file.size)).collect()
                 };
                 let lacking = output.map_or_else(whole, |output| output.restart());
-                Self::of(&record, &lacking, &bases)
+                let wants = Self::of(&record, &lacking, &bases);
+                let spare = if is_store_alone { wants.spare_per_pack(&record) } else { 0 };
+                Self { spare, ..wants }
             })
             .await
     }
@@ -63,7 +72,7 @@ impl Wants {
     /// `lacking` is sorted, and each of `bases` has a plan for every file.
     fn of(record: &Record, lacking: &[(u32, Range<u64>)], bases: &[Arc<RangePlan>]) -> Self {
         let streams = vec![Vec::new(); record.recipe.streams.len()];
-        let mut wants = Self { streams, local: Vec::new(), bytes: 0 };
+        let mut wants = Self { streams, local: Vec::new(), bytes: 0, spare: 0 };
         for ranges in lacking.chunk_by(|a, b| a.0 == b.0) {
             let file = ranges[0].0;
             let recipe = &record.recipe.files[file as usize];
@@ -90,6 +99,18 @@ impl Wants {
             }
         }
         wants
+    }
+
+    fn spare_per_pack(&self, record: &Record) -> u64 {
+        let wanted: u64 = self.streams.iter().flatten().map(|piece| u64::from(piece.len)).sum();
+        let in_parts = record
+            .recipe
+            .streams
+            .iter()
+            .zip(&self.streams)
+            .filter(|(stream, pieces)| !pieces.is_empty() && !need_a_full_pack(stream, pieces));
+        let packs: usize = in_parts.map(|(stream, _)| stream.packs.len()).sum();
+        wanted / WANTED_PER_SPARE_BYTE / packs.max(1) as u64
     }
 
     /// Returns the parts of `range` that no base has.
@@ -180,7 +201,11 @@ pub fn need_a_full_pack(stream: &Stream, pieces: &[Piece]) -> bool {
 
 /// The length of one read from `start` to the end of `shares`, unless it would pass over too much.
 pub fn read_through(start: u32, shares: &[Share<PackedFrame>]) -> Option<u64> {
-    let len = shares.last()?.source.stored_range().end - u64::from(start);
-    let needed: u64 = shares.iter().map(|share| u64::from(share.source.frame.stored_len)).sum();
-    (len - needed <= UNNEEDED_IN_FULL_PACK as u64).then_some(len)
+    let (mut end, mut unneeded) = (u64::from(start), 0);
+    for range in shares.iter().map(|share| share.source.stored_range()) {
+        // Short gaps would be read in any case.
+        unneeded += Some(range.start - end).filter(|&gap| gap > BRIDGED_GAP).unwrap_or(0);
+        end = range.end;
+    }
+    (!shares.is_empty() && unneeded <= UNNEEDED_IN_FULL_PACK as u64).then(|| end - u64::from(start))
 }

@@ -13,9 +13,8 @@ use crate::format::pack::{self, Chunk, Frame, Head, NewPack, PackId, PackRef, Pa
 
 /// Reading this much that is not wanted costs less than another request.
 pub const BRIDGED_GAP: u64 = 32 << 10;
-/// Where much of a pack is wanted, the wider gaps are a small share of it. This is a few frames of
-/// scattered changes, and less than one of weights.
-const WIDEST_BRIDGED_GAP: u64 = 136 << 10;
+/// And this much, if the link is fast or the store is far.
+const WIDEST_BRIDGED_GAP: u64 = 256 << 10;
 /// Enough for the tables of any pack of ordinary chunks.
 const USUAL_TABLES_LEN: u32 = 96 << 10;
 
@@ -29,10 +28,13 @@ pub struct Tables {
     pub chunks: Vec<Chunk>,
 }
 
-/// Groups frames into runs that are each worth one request.
-pub fn coalesce<T>(items: Vec<T>, frame: impl Fn(&T) -> &PackedFrame) -> Vec<Vec<T>> {
-    let wanted: u64 = items.iter().map(|item| u64::from(frame(item).frame.stored_len)).sum();
-    let gap = (wanted / 16).clamp(BRIDGED_GAP, WIDEST_BRIDGED_GAP);
+/// Groups frames into runs that are each worth one request. Up to `spare` bytes go to reading
+/// through wider gaps, the narrowest first.
+pub fn coalesce<T>(items: Vec<T>, spare: u64, frame: impl Fn(&T) -> &PackedFrame) -> Vec<Vec<T>> {
+    let between = |[before, after]: &[T; 2]| {
+        frame(after).stored_range().start.checked_sub(frame(before).stored_range().end)
+    };
+    let gap = widest_affordable(items.array_windows().filter_map(between).collect(), spare);
     let mut runs: Vec<Vec<T>> = Vec::new();
     let mut end = 0;
     for item in items {
@@ -44,6 +46,16 @@ pub fn coalesce<T>(items: Vec<T>, frame: impl Fn(&T) -> &PackedFrame) -> Vec<Vec
         end = range.end;
     }
     runs
+}
+
+fn widest_affordable(mut gaps: Vec<u64>, mut spare: u64) -> u64 {
+    gaps.retain(|gap| (BRIDGED_GAP + 1..=WIDEST_BRIDGED_GAP).contains(gap));
+    gaps.sort_unstable();
+    for gap in gaps {
+        let Some(left) = spare.checked_sub(gap) else { return gap - 1 };
+        spare = left;
+    }
+    WIDEST_BRIDGED_GAP
 }
 
 impl Store {
@@ -99,7 +111,7 @@ impl Store {
         pack: PackId,
         frames: Vec<PackedFrame>,
     ) -> BoxStream<'static, Result<(PackedFrame, Bytes)>> {
-        let runs = coalesce(frames, |packed| packed).into_iter();
+        let runs = coalesce(frames, 0, |packed| packed).into_iter();
         stream::iter(runs.map(|run| self.read_run(pack, run)).collect::<Vec<_>>()).flatten().boxed()
     }
 
@@ -164,16 +176,22 @@ pub fn damaged_frame(pack: PackId) -> Error {
 mod tests {
     use super::*;
 
-    /// The requests for `count` frames of 40 KiB, with `gap` KiB between each and the next.
-    fn requests(count: u32, gap: u32) -> usize {
-        let frame = Frame::of(0, 1, &[0; 40 << 10]);
-        let frames = (0..count).map(|n| PackedFrame { frame, position: n * ((40 + gap) << 10) });
-        coalesce(frames.collect(), |packed| packed).len()
+    /// The requests for small frames with these gaps between them. All sizes are in KiB.
+    fn requests(gaps: &[u32], spare: u64) -> usize {
+        let (frame, mut position) = (Frame::of(0, 1, &[0; 1 << 10]), 0);
+        let after = |gap: &u32| {
+            position += (1 + gap) << 10;
+            PackedFrame { frame, position }
+        };
+        coalesce([0].iter().chain(gaps).map(after).collect(), spare << 10, |packed| packed).len()
     }
 
     #[test]
-    fn wider_gaps_are_read_through_only_where_much_is_wanted() {
-        assert_eq!([32, 33].map(|gap| requests(4, gap)), [1, 4]);
-        assert_eq!([120, 150].map(|gap| requests(60, gap)), [1, 60]);
+    fn wider_gaps_are_read_through_only_as_far_as_spare_bytes_allow() {
+        let gaps = [100, 32, 257, 40, 0, 60];
+        assert_eq!(
+            [0, 39, 40, 199, 200, 9999].map(|spare| requests(&gaps, spare)),
+            [5, 5, 4, 3, 2, 2]
+        );
     }
 }

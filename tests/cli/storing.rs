@@ -1,6 +1,9 @@
 //! What a push sends, and what comes back.
 
-use crate::support::{ALWAYS, Fault, Request, Sandbox, Scene, random, size_of_tree, weights};
+use crate::support::{
+    ALWAYS, Fault, Request, Sandbox, Scene, assert_same_tree, profile, random, size_of_tree,
+    weights,
+};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -230,4 +233,37 @@ fn a_read_only_gateway_can_be_pulled_from() {
     scene.run("pull a out").ok();
     scene.assert_same("a", "out");
     scene.run("push --json a").fails("denied");
+}
+
+/// Pushes two builds that share every other file, and pulls the second. Returns the bytes read and
+/// the requests for them.
+fn pull_interleaved(shared: usize, own: usize, pairs: u64) -> (usize, usize) {
+    let scene = Scene::empty();
+    scene.write("request.json", profile().to_string());
+    for (build, seed) in [("first", 1000), ("second", 2000)] {
+        for n in 0..pairs {
+            scene.write(format!("{build}/{n:03}.bin"), random(n, shared));
+            scene.write(format!("{build}/{n:03}.code"), random(seed + n, own));
+        }
+        scene.run(&format!("push --profile request.json --ref {build} {build}")).ok();
+    }
+    let plan = scene.run("prepare --request request.json --plan-only second").ok();
+    scene.proxy.reset();
+    let read = scene.run("pull --json --no-sync second out").ok().stat("read_bytes");
+    assert_same_tree(&scene.path("second"), &scene.path("out"));
+    assert_eq!(plan.json()["plan"]["fetch_bytes"], read);
+    (read as usize, scene.proxy.count(Request::is_pack_read))
+}
+
+#[test]
+fn small_changes_all_over_a_pack_leave_it_one_request() {
+    // One full pack, and a head and a run each for the rest and for the changes.
+    assert_eq!(pull_interleaved(512 * KIB, 24 * KIB, 26).1, 5);
+}
+
+#[test]
+fn saving_requests_adds_at_most_a_small_share_to_the_bytes_read() {
+    let wanted = 30 * (256 + 100) * KIB;
+    let (read, _) = pull_interleaved(256 * KIB, 100 * KIB, 30);
+    assert!((wanted..wanted + wanted / 32).contains(&read), "{read} bytes for {wanted}");
 }
