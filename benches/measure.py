@@ -1,5 +1,6 @@
 """Run commands, time them, and race them against each other."""
 
+import mmap
 import os
 import shlex
 import shutil
@@ -18,6 +19,8 @@ Command = Sequence[str | Path]
 
 LONG_CASE_ROUNDS = 5
 HUNG_AFTER_SECONDS = 1800
+# Enough for an ordinary build on both the server and the node.
+WARMED_BYTES = 768 * MIB
 
 # The process groups of the commands under way, on any thread.
 running: set[int] = set()
@@ -88,6 +91,18 @@ def execute(command: Command, environment: dict[str, str] | None = None) -> str:
     return output
 
 
+def warm_memory() -> None:
+    """Touch some memory and free it, for the next command to use.
+
+    A hypervisor takes back a guest's idle pages. Getting them again can take longer than the whole
+    download, and it hits the commands that make large writes hardest.
+    """
+    with mmap.mmap(-1, WARMED_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) as memory:
+        with suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        memory[:: mmap.PAGESIZE] = bytes(WARMED_BYTES // mmap.PAGESIZE)
+
+
 def loopback_bytes() -> int:
     """Bytes that have crossed this network namespace's loopback, in either direction."""
     lines = (line.split(":") for line in Path("/proc/net/dev").read_text().splitlines())
@@ -133,6 +148,7 @@ class Bench:
         # tiny, does the forking and the wait4.
         usage = self.scratch / "usage"
         self.settle()
+        warm_memory()
         wire, started = loopback_bytes(), time.perf_counter()
         self.output = self.run(["time", "-o", usage, "-f", "%U %S %M", *command])
         seconds, wire = time.perf_counter() - started, loopback_bytes() - wire
