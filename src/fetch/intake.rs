@@ -3,12 +3,14 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 
+use bytes::Bytes;
+
 use super::base::{Base, BaseReader};
+use super::joiner::{BLOCK_BYTES, BUFFER_BYTES, Joiner};
 use super::wants::{LocalPiece, Piece, Share};
 use super::{Output, Sources};
 use crate::digest::StreamId;
 use crate::error::{Error, Result};
-use crate::format::codec::{MAX_FRAME_BYTES, decode_frame};
 use crate::format::pack::{Frame, PackId, PackedFrame};
 use crate::store::damaged_frame;
 
@@ -22,6 +24,9 @@ pub enum Trust {
     StoreOnly,
 }
 
+/// A frame that is wanted, and its stored bytes.
+pub type Arrival = (Share<PackedFrame>, Bytes);
+
 pub struct Intake {
     pub sources: Arc<Sources>,
     pub output: Option<Arc<Output>>,
@@ -30,7 +35,7 @@ pub struct Intake {
 }
 
 thread_local! {
-    static DECODED: RefCell<Vec<u8>> = RefCell::new(vec![0; MAX_FRAME_BYTES]);
+    static DECODED: RefCell<Vec<u8>> = RefCell::new(vec![0; BUFFER_BYTES]);
     static CACHED: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
 }
 
@@ -46,13 +51,16 @@ impl Intake {
                 continue;
             };
             DECODED.with_borrow_mut(|buffer| {
-                for done in (0..u64::from(len)).step_by(MAX_FRAME_BYTES) {
-                    let part = &mut buffer[..MAX_FRAME_BYTES.min((u64::from(len) - done) as usize)];
+                let mut done = 0;
+                while done < u64::from(len) {
+                    let in_block = BLOCK_BYTES - (to.offset + done) % BLOCK_BYTES;
+                    let part = &mut buffer[..in_block.min(u64::from(len) - done) as usize];
                     // What cannot be read leaves its span unfilled, for the next pass.
                     if bases.read(tree, from.ahead(done), part) {
                         output.write(to.ahead(done), part)?;
                         ctx.traffic.base.add(part.len() as u64);
                     }
+                    done += part.len() as u64;
                 }
                 Ok::<_, Error>(())
             })?;
@@ -65,63 +73,75 @@ impl Intake {
         let cache = self.sources.cache().expect("the frames were listed from it");
         let mut rest = Vec::new();
         CACHED.with_borrow_mut(|stored| {
-            for Share { source: frame, pieces } in shares {
-                let is_usable = match self.trust {
-                    Trust::All => cache.read(stream, &frame, stored),
-                    Trust::CheckedFrames => {
-                        cache.read(stream, &frame, stored) && frame.matches(stored)
+            self.joining(|joiner| {
+                for Share { source: frame, pieces } in shares {
+                    let is_usable = match self.trust {
+                        Trust::All => cache.read(stream, &frame, stored),
+                        Trust::CheckedFrames => {
+                            cache.read(stream, &frame, stored) && frame.matches(stored)
+                        }
+                        Trust::StoreOnly => false,
+                    };
+                    if is_usable && self.write_frame(joiner, &frame, stored, &pieces)?.is_ok() {
+                        self.sources.ctx().traffic.cache.add(frame.stored_len.into());
+                    } else {
+                        cache.discard(stream, &frame);
+                        rest.extend(pieces);
                     }
-                    Trust::StoreOnly => false,
-                };
-                if is_usable && self.write_frame(&frame, stored, &pieces)?.is_ok() {
-                    self.sources.ctx().traffic.cache.add(frame.stored_len.into());
-                } else {
-                    cache.discard(stream, &frame);
-                    rest.extend(pieces);
                 }
-            }
-            Ok(rest)
+                Ok(rest)
+            })
         })
     }
 
-    /// Takes in a frame from the store or a peer. The inner error is damage in the store.
+    /// Takes in frames from the store or a peer. The inner error is damage in the store.
     pub fn accept(
         &self,
         pack: PackId,
-        share: &Share<PackedFrame>,
-        stored: &[u8],
-        is_checked: bool,
+        arrivals: Vec<Arrival>,
+        are_checked: bool,
     ) -> Result<Result<()>> {
-        let (frame, cache) = (&share.source.frame, self.sources.cache());
-        let needs_check = !is_checked && (self.trust != Trust::All || cache.is_some());
-        let decoded = if needs_check && !frame.matches(stored) {
-            Err(damaged_frame(pack))
-        } else {
-            cache.inspect(|cache| cache.keep(pack.stream, frame, stored));
-            self.write_frame(frame, stored, &share.pieces)?
-        };
-        // The first time it may have been the network, so the next pass asks again.
-        Ok(if self.trust == Trust::All { Ok(()) } else { decoded })
+        let cache = self.sources.cache();
+        let needs_check = !are_checked && (self.trust != Trust::All || cache.is_some());
+        self.joining(|joiner| {
+            let mut outcome = Ok(());
+            for (Share { source: PackedFrame { frame, .. }, pieces }, stored) in arrivals {
+                let decoded = if needs_check && !frame.matches(&stored) {
+                    Err(damaged_frame(pack))
+                } else {
+                    cache.inspect(|cache| cache.keep(pack.stream, &frame, &stored));
+                    self.write_frame(joiner, &frame, &stored, &pieces)?
+                };
+                outcome = outcome.and(decoded);
+            }
+            // The first time it may have been the network, so the next pass asks again.
+            Ok(if self.trust == Trust::All { Ok(()) } else { outcome })
+        })
+    }
+
+    /// Gives `work` a joiner if there is an output, and flushes it.
+    fn joining<T>(&self, work: impl FnOnce(&mut Option<Joiner>) -> Result<T>) -> Result<T> {
+        DECODED.with_borrow_mut(|buffer| {
+            let mut joiner = self.output.as_ref().map(|output| Joiner::new(output, buffer));
+            let done = work(&mut joiner)?;
+            joiner.as_mut().map_or(Ok(()), Joiner::flush).map(|()| done)
+        })
     }
 
     /// The inner error says why the frame does not decode.
-    fn write_frame(&self, frame: &Frame, stored: &[u8], pieces: &[Piece]) -> Result<Result<()>> {
-        DECODED.with_borrow_mut(|buffer| {
-            if let Some(output) = &self.output {
-                let content = &mut buffer[..frame.len as usize];
-                if let Err(error) = decode_frame(stored, content) {
-                    return Ok(Err(error));
-                }
-                for piece in pieces {
-                    let start = (piece.offset - frame.offset) as usize;
-                    output.write(piece.to, &content[start..][..piece.len as usize])?;
-                }
-            }
-            self.sources
-                .ctx()
-                .progress
-                .advance(pieces.iter().map(|piece| u64::from(piece.len)).sum());
-            Ok(Ok(()))
-        })
+    fn write_frame(
+        &self,
+        joiner: &mut Option<Joiner>,
+        frame: &Frame,
+        stored: &[u8],
+        pieces: &[Piece],
+    ) -> Result<Result<()>> {
+        if let Some(joiner) = joiner
+            && let Err(error) = joiner.put(frame, stored, pieces)?
+        {
+            return Ok(Err(error));
+        }
+        self.sources.ctx().progress.advance(pieces.iter().map(|piece| u64::from(piece.len)).sum());
+        Ok(Ok(()))
     }
 }

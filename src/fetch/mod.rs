@@ -8,6 +8,7 @@ mod base;
 mod estimate;
 mod files;
 mod intake;
+mod joiner;
 mod output;
 mod pass;
 mod sources;

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::future::Future;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures::future::{FutureExt, try_join_all};
@@ -10,7 +11,7 @@ use futures::stream::{self, BoxStream, Stream, StreamExt, TryStreamExt};
 use parking_lot::{Mutex, RwLock};
 
 use super::base::Base;
-use super::intake::{Intake, Trust};
+use super::intake::{Arrival, Intake, Trust};
 use super::wants::{
     LocalPiece, Piece, Share, Wants, need_a_full_pack, read_through, share_out, share_out_in_pack,
 };
@@ -23,17 +24,23 @@ use crate::format::record::Record;
 use crate::store::coalesce;
 
 /// Enough work for one CPU job to repay queueing it, and little enough to cancel promptly.
-const CACHED_FRAMES_PER_JOB: usize = 8;
+const MOST_FRAMES_PER_JOB: usize = 8;
 const LOCAL_PIECES_PER_JOB: usize = 64;
 const LOCAL_BYTES_PER_JOB: u32 = 4 << 20;
 /// For each connection: one being decoded while the next arrives.
-const FRAMES_IN_FLIGHT: usize = 2;
+const JOBS_IN_FLIGHT: usize = 2;
+/// For all connections together, which bounds memory: the more there are, the smaller their jobs.
+const FRAMES_IN_FLIGHT: usize = 192;
+/// A job goes without its full number of frames after this, so that a slow or stalled connection
+/// does not keep what has arrived from the cache.
+const LONGEST_GATHERING: Duration = Duration::from_millis(25);
 
 pub struct Pass {
     sources: Arc<Sources>,
     record: Arc<Record>,
     intake: Intake,
     exhaustive: bool,
+    streams_at_once: usize,
     damage: Mutex<Option<Error>>,
     /// CPU jobs hold this for reading. Once it is false, none touches the output again.
     is_running: RwLock<bool>,
@@ -78,11 +85,14 @@ impl Pass {
         trust: Trust,
         bases: Vec<Base>,
     ) -> Arc<Self> {
+        let ctx = sources.ctx();
+        let is_near = sources.peers.is_none() && ctx.traffic.is_store_near();
         Arc::new(Self {
             sources: sources.clone(),
             record: record.clone(),
             intake: Intake { sources: sources.clone(), output: job.output.clone(), bases, trust },
             exhaustive: job.exhaustive,
+            streams_at_once: if is_near { ctx.limits.near_streams } else { ctx.limits.connections },
             damage: Mutex::default(),
             is_running: true.into(),
         })
@@ -95,14 +105,12 @@ impl Pass {
         if !self.exhaustive {
             ctx.progress.begin("fetching", wants.bytes);
         }
-        let is_near = self.sources.peers.is_none() && ctx.traffic.is_store_near();
-        let at_once = if is_near { ctx.limits.near_streams } else { ctx.limits.connections };
         let wanted = wants.streams.into_iter().enumerate().filter(|(_, pieces)| !pieces.is_empty());
         let streams = stream::iter(wanted)
             .map(|(place, pieces)| {
                 Task::spawn(self.clone().fetch_stream(place, pieces, wants.spare).boxed())
             })
-            .buffer_unordered(at_once)
+            .buffer_unordered(self.streams_at_once)
             .map(|outcome| self.tolerate(outcome))
             .try_collect::<()>();
         match futures::try_join!(streams, self.fill_locally(wants.local)) {
@@ -260,7 +268,7 @@ impl Pass {
         let mut shares = shares.into_iter().peekable();
         let mut jobs = Vec::new();
         while shares.peek().is_some() {
-            let job: Vec<_> = shares.by_ref().take(CACHED_FRAMES_PER_JOB).collect();
+            let job: Vec<_> = shares.by_ref().take(MOST_FRAMES_PER_JOB).collect();
             jobs.push(self.on_cpu(move |pass| Ok(pass.intake.write_cached(stream, job)?)));
         }
         rest.extend(try_join_all(jobs).await?.into_iter().flatten());
@@ -289,17 +297,26 @@ impl Pass {
     async fn accept_all(
         self: &Arc<Self>,
         pack: PackId,
-        arrivals: impl Stream<Item = Result<(Share<PackedFrame>, Bytes), Failure>> + Send,
+        arrivals: impl Stream<Item = Result<Arrival, Failure>> + Send,
         are_checked: bool,
     ) -> Result<(), Failure> {
-        let accept = move |(share, stored): (Share<PackedFrame>, Bytes)| {
+        let accept = move |batch: Vec<Result<Arrival, Failure>>| {
             self.on_cpu(move |pass| {
-                let accepted = pass.intake.accept(pack, &share, &stored, are_checked)?;
-                pass.tolerate(accepted.map_err(Failure::Damage))
+                // What arrived before a failure still counts.
+                let mut failure = None;
+                let arrived =
+                    batch.into_iter().map_while(|it| it.map_err(|e| failure = Some(e)).ok());
+                let accepted = pass.intake.accept(pack, arrived.collect(), are_checked)?;
+                pass.tolerate(accepted.map_err(Failure::Damage))?;
+                failure.map_or(Ok(()), Err)
             })
         };
         let arrivals = arrivals.take_while(|_| std::future::ready(!self.has_nowhere_to_put()));
-        let outcome = arrivals.try_for_each_concurrent(FRAMES_IN_FLIGHT, accept).boxed().await;
+        let per_job = FRAMES_IN_FLIGHT / JOBS_IN_FLIGHT / self.streams_at_once;
+        let per_job = per_job.clamp(1, MOST_FRAMES_PER_JOB);
+        let batches =
+            tokio_stream::StreamExt::chunks_timeout(arrivals, per_job, LONGEST_GATHERING).map(Ok);
+        let outcome = batches.try_for_each_concurrent(JOBS_IN_FLIGHT, accept).boxed().await;
         self.tolerate(outcome)
     }
 }

@@ -80,6 +80,24 @@ fn files_that_end_at_or_near_a_span_come_back() {
 }
 
 #[test]
+fn frames_that_follow_each_other_in_the_store_but_not_in_the_tree_come_back() {
+    let scene = Scene::empty();
+    // Each file is whole frames of one stream, which end on and off the edges of aligned blocks.
+    let parts = [256 * KIB, 256 * KIB + 1, 700 * KIB, 230 * KIB].map(|len| random(len as u64, len));
+    for (n, part) in parts.iter().enumerate() {
+        scene.write(format!("tree/{n}.bin"), part);
+    }
+    scene.run("push --ref parts tree").ok();
+    scene.write("tree/3.bin", [&parts[3][..], &[0; 20 * KIB], &parts[2]].concat());
+    scene.run("push --ref mixed tree").ok();
+    for (dest, flags) in [("plain", ""), ("cold", "--cache cache"), ("warm", "--cache cache")] {
+        let pulled = scene.run(&format!("pull -v --no-sync {flags} mixed {dest}")).ok();
+        assert_same_tree(&scene.path("tree"), &scene.path(dest));
+        assert!(!pulled.stderr.contains("fetching them again"), "{}", pulled.stderr);
+    }
+}
+
+#[test]
 fn pushing_a_tree_again_uploads_no_payload() {
     let scene = Scene::with_variants();
     scene.write("profile.json", crate::support::profile().to_string());
