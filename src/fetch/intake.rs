@@ -122,7 +122,8 @@ impl Intake {
     /// Gives `work` a joiner if there is an output, and flushes it.
     fn joining<T>(&self, work: impl FnOnce(&mut Option<Joiner>) -> Result<T>) -> Result<T> {
         DECODED.with_borrow_mut(|buffer| {
-            let mut joiner = self.output.as_ref().map(|output| Joiner::new(output, buffer));
+            let write = self.output.as_ref().map(|it| |to, bytes: &[u8]| it.write(to, bytes));
+            let mut joiner = write.as_ref().map(|write| Joiner::new(write, buffer));
             let done = work(&mut joiner)?;
             joiner.as_mut().map_or(Ok(()), Joiner::flush).map(|()| done)
         })

@@ -3,7 +3,6 @@
 //! Frames begin anywhere in a file. The kernel gives an aligned block one large page where it gives
 //! a frame many small ones, and such a block is one subtree to hash, with nothing to read back.
 
-use super::Output;
 use super::wants::Piece;
 use crate::diff::Place;
 use crate::error::Result;
@@ -13,8 +12,10 @@ use crate::format::pack::Frame;
 pub const BLOCK_BYTES: u64 = 256 << 10;
 pub const BUFFER_BYTES: usize = BLOCK_BYTES as usize + MAX_FRAME_BYTES;
 
+type Write<'a> = &'a dyn Fn(Place, &[u8]) -> Result<()>;
+
 pub struct Joiner<'a> {
-    output: &'a Output,
+    output: Write<'a>,
     buffer: &'a mut [u8],
     /// The buffer starts with this many unwritten bytes, less than a block, that belong at `to`.
     held: usize,
@@ -23,7 +24,7 @@ pub struct Joiner<'a> {
 
 impl<'a> Joiner<'a> {
     /// `buffer` is [`BUFFER_BYTES`] long.
-    pub fn new(output: &'a Output, buffer: &'a mut [u8]) -> Self {
+    pub fn new(output: Write<'a>, buffer: &'a mut [u8]) -> Self {
         Self { output, buffer, held: 0, to: Place { file: 0, offset: 0 } }
     }
 
@@ -50,7 +51,7 @@ impl<'a> Joiner<'a> {
         }
         for piece in pieces {
             let start = (piece.offset - frame.offset) as usize;
-            self.output.write(piece.to, &content[start..][..piece.len as usize])?;
+            (self.output)(piece.to, &content[start..][..piece.len as usize])?;
         }
         Ok(Ok(()))
     }
@@ -61,10 +62,64 @@ impl<'a> Joiner<'a> {
 
     fn write(&mut self, len: usize) -> Result<()> {
         if len > 0 {
-            self.output.write(self.to, &self.buffer[..len])?;
+            (self.output)(self.to, &self.buffer[..len])?;
             self.buffer.copy_within(len..self.held, 0);
             (self.held, self.to) = (self.held - len, self.to.ahead(len as u64));
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::RefCell;
+
+    use super::*;
+    use crate::format::codec::encode_frame;
+
+    /// The writes for frames of 100 KiB, each with pieces given as a file, an offset there and a
+    /// length. A write is given in the same way, and all sizes are in KiB.
+    fn writes(frames: &[&[(u32, u64, u32)]]) -> Vec<(u32, u64, usize)> {
+        let byte_at = |to: Place| (u64::from(to.file) + to.offset % 251) as u8;
+        let bytes_at = |to: Place, len| (0..len).map(move |n| byte_at(to.ahead(n)));
+        let writes = RefCell::new(Vec::new());
+        let record = |to: Place, bytes: &[u8]| {
+            assert!(bytes_at(to, bytes.len() as u64).eq(bytes.iter().copied()), "at {to:?}");
+            writes.borrow_mut().push((to.file, to.offset >> 10, bytes.len() >> 10));
+            Ok(())
+        };
+        let mut buffer = vec![0; BUFFER_BYTES];
+        let mut joiner = Joiner::new(&record, &mut buffer);
+        for places in frames {
+            let piece = |&(file, offset, len): &(u32, u64, u32)| Piece {
+                offset: 0,
+                len: len << 10,
+                to: Place { file, offset: offset << 10 },
+            };
+            let pieces: Vec<_> = places.iter().map(piece).collect();
+            let content: Vec<_> = bytes_at(pieces[0].to, 100 << 10).collect();
+            let stored = encode_frame(&content);
+            joiner.put(&Frame::of(0, 100 << 10, &stored), &stored, &pieces).unwrap().unwrap();
+        }
+        joiner.flush().unwrap();
+        writes.into_inner()
+    }
+
+    #[test]
+    fn neighbours_are_written_in_aligned_blocks() {
+        let frames = [200, 300, 400, 500].map(|offset| [(1, offset, 100)]);
+        let frames = frames.each_ref().map(|pieces| &pieces[..]);
+        assert_eq!(writes(&frames), [(1, 200, 56), (1, 256, 256), (1, 512, 88)]);
+    }
+
+    #[test]
+    fn only_whole_frames_that_go_on_in_the_same_file_are_joined() {
+        let after_first = |pieces| writes(&[&[(0, 0, 100)], pieces]);
+        assert_eq!(after_first(&[(0, 100, 100)]), [(0, 0, 200)]);
+        assert_eq!(after_first(&[(0, 101, 100)]), [(0, 0, 100), (0, 101, 100)]);
+        assert_eq!(after_first(&[(1, 100, 100)]), [(0, 0, 100), (1, 100, 100)]);
+        assert_eq!(after_first(&[(0, 100, 99)]), [(0, 0, 100), (0, 100, 99)]);
+        let twice = after_first(&[(0, 100, 100), (0, 351, 100)]);
+        assert_eq!(twice, [(0, 0, 100), (0, 100, 100), (0, 351, 100)]);
     }
 }

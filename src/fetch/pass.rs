@@ -16,9 +16,10 @@ use super::wants::{
     LocalPiece, Piece, Share, Wants, need_a_full_pack, read_through, share_out, share_out_in_pack,
 };
 use super::{Job, Sources};
-use crate::context::Task;
+use crate::context::{Limits, Task};
 use crate::digest::StreamId;
 use crate::error::{Error, Kind, Result};
+use crate::format::codec::MAX_FRAME_BYTES;
 use crate::format::pack::{PackId, PackRef, PackedFrame};
 use crate::format::record::Record;
 use crate::store::coalesce;
@@ -29,8 +30,8 @@ const LOCAL_PIECES_PER_JOB: usize = 64;
 const LOCAL_BYTES_PER_JOB: u32 = 4 << 20;
 /// For each connection: one being decoded while the next arrives.
 const JOBS_IN_FLIGHT: usize = 2;
-/// For all connections together, which bounds memory: the more there are, the smaller their jobs.
-const FRAMES_IN_FLIGHT: usize = 192;
+/// For all connections together: the more there are, the smaller their jobs.
+const BYTES_IN_FLIGHT: u64 = 48 << 20;
 /// A job goes without its full number of frames after this, so that a slow or stalled connection
 /// does not keep what has arrived from the cache.
 const LONGEST_GATHERING: Duration = Duration::from_millis(25);
@@ -40,7 +41,6 @@ pub struct Pass {
     record: Arc<Record>,
     intake: Intake,
     exhaustive: bool,
-    streams_at_once: usize,
     damage: Mutex<Option<Error>>,
     /// CPU jobs hold this for reading. Once it is false, none touches the output again.
     is_running: RwLock<bool>,
@@ -85,14 +85,11 @@ impl Pass {
         trust: Trust,
         bases: Vec<Base>,
     ) -> Arc<Self> {
-        let ctx = sources.ctx();
-        let is_near = sources.peers.is_none() && ctx.traffic.is_store_near();
         Arc::new(Self {
             sources: sources.clone(),
             record: record.clone(),
             intake: Intake { sources: sources.clone(), output: job.output.clone(), bases, trust },
             exhaustive: job.exhaustive,
-            streams_at_once: if is_near { ctx.limits.near_streams } else { ctx.limits.connections },
             damage: Mutex::default(),
             is_running: true.into(),
         })
@@ -105,12 +102,14 @@ impl Pass {
         if !self.exhaustive {
             ctx.progress.begin("fetching", wants.bytes);
         }
+        let is_near = self.sources.peers.is_none() && ctx.traffic.is_store_near();
+        let at_once = if is_near { ctx.limits.near_streams } else { ctx.limits.connections };
         let wanted = wants.streams.into_iter().enumerate().filter(|(_, pieces)| !pieces.is_empty());
         let streams = stream::iter(wanted)
             .map(|(place, pieces)| {
                 Task::spawn(self.clone().fetch_stream(place, pieces, wants.spare).boxed())
             })
-            .buffer_unordered(self.streams_at_once)
+            .buffer_unordered(at_once)
             .map(|outcome| self.tolerate(outcome))
             .try_collect::<()>();
         match futures::try_join!(streams, self.fill_locally(wants.local)) {
@@ -312,11 +311,15 @@ impl Pass {
             })
         };
         let arrivals = arrivals.take_while(|_| std::future::ready(!self.has_nowhere_to_put()));
-        let per_job = FRAMES_IN_FLIGHT / JOBS_IN_FLIGHT / self.streams_at_once;
-        let per_job = per_job.clamp(1, MOST_FRAMES_PER_JOB);
+        let per_job = frames_per_job(&self.sources.ctx().limits);
         let batches =
             tokio_stream::StreamExt::chunks_timeout(arrivals, per_job, LONGEST_GATHERING).map(Ok);
         let outcome = batches.try_for_each_concurrent(JOBS_IN_FLIGHT, accept).boxed().await;
         self.tolerate(outcome)
     }
+}
+
+fn frames_per_job(limits: &Limits) -> usize {
+    let frames = limits.budget(BYTES_IN_FLIGHT, 8) as usize / MAX_FRAME_BYTES;
+    (frames / JOBS_IN_FLIGHT / limits.connections).clamp(1, MOST_FRAMES_PER_JOB)
 }

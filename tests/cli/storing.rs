@@ -88,7 +88,8 @@ fn frames_that_follow_each_other_in_the_store_but_not_in_the_tree_come_back() {
         scene.write(format!("tree/{n}.bin"), part);
     }
     scene.run("push --ref parts tree").ok();
-    scene.write("tree/3.bin", [&parts[3][..], &[0; 20 * KIB], &parts[2]].concat());
+    scene.write("tree/2.bin", [&parts[2][..], &[0; 20 * KIB], &parts[3]].concat());
+    scene.write("tree/3.bin", "");
     scene.run("push --ref mixed tree").ok();
     for (dest, flags) in [("plain", ""), ("cold", "--cache cache"), ("warm", "--cache cache")] {
         let pulled = scene.run(&format!("pull -v --no-sync {flags} mixed {dest}")).ok();
