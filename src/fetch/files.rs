@@ -12,6 +12,7 @@ use rustix::fs::{FallocateFlags, Mode, OFlags};
 use rustix::io::Errno;
 
 use super::Sink;
+use super::early_flush::EarlyFlush;
 use super::writeback::Throttle;
 use crate::context::Limits;
 use crate::diff::Place;
@@ -32,6 +33,7 @@ pub struct Files {
     states: Vec<Mutex<State>>,
     kept_open: AtomicUsize,
     will_flush: bool,
+    early_flush: Option<EarlyFlush>,
     throttle: Option<Throttle>,
 }
 
@@ -50,7 +52,9 @@ impl Files {
         limits: &Limits,
         will_flush: bool,
     ) -> Self {
+        let early_flush = || EarlyFlush::for_writing(manifest.logical_bytes(), &root);
         Self {
+            early_flush: will_flush.then(early_flush).flatten(),
             root,
             shown_root: shown_root.into(),
             manifest: manifest.clone(),
@@ -59,6 +63,12 @@ impl Files {
             will_flush,
             throttle: Throttle::for_writing(manifest.logical_bytes(), limits),
         }
+    }
+
+    /// Waits for the flushes that began while the tree was written. Call it before publishing.
+    pub fn finish(&self) -> Result<()> {
+        let outcome = self.early_flush.as_ref().map_or(Ok(()), EarlyFlush::finish);
+        outcome.map_err(|source| Error::io("flush", &self.shown_root, &source))
     }
 
     fn failed(&self, action: &str, number: u32, source: &std::io::Error) -> Error {
@@ -134,11 +144,11 @@ impl Sink for Files {
         }
         drop(state);
         // The disk works while we do, and the final flush finds little left.
-        match handle.filter(|_| self.will_flush && spans > 1) {
-            Some(file) => {
-                start_write_back(&file, Some(range)).map_err(|e| self.failed("write", number, &e))
-            }
-            None => Ok(()),
+        if let Some(file) = handle.filter(|_| self.will_flush && spans > 1) {
+            let bytes = range.end - range.start;
+            start_write_back(&file, Some(range)).map_err(|e| self.failed("write", number, &e))?;
+            self.early_flush.iter().for_each(|early| early.sent(bytes));
         }
+        Ok(())
     }
 }

@@ -5,6 +5,7 @@
 //! which source it was.
 
 mod base;
+mod early_flush;
 mod estimate;
 mod files;
 mod intake;

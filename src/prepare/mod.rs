@@ -62,14 +62,17 @@ pub async fn deliver(
 
     let dest = destination::absolute(dest)?;
     let files = Files::new(staging.root(), &dest, &record.manifest, &ctx.limits, options.sync);
+    let files = Arc::new(files);
     let job = Job {
-        output: Some(Output::new(&record, Arc::new(files), Output::all_spans(&record))),
+        output: Some(Output::new(&record, files.clone(), Output::all_spans(&record))),
         bases: bases(sources, &record, delivery, staging.old().cloned()).await,
         exhaustive: false,
     };
     let fetched = fetch::fetch(sources, record.clone(), &job).await;
     let record = fetched.map_err(|error| staging.explain(error, &record.manifest))?;
     drop(job);
+    let finished = ctx.cpu.run(move || files.finish()).await;
+    finished.map_err(|error| staging.explain(error, &record.manifest))?;
     staging.publish(&record).await?;
     sources.on_cache(|cache| cache.trim()).await;
     Ok(Delivered { logical_bytes, was_current: false })

@@ -5,7 +5,9 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 
 use rustix::process::Signal;
 
-use crate::support::{ALWAYS, Fault, MODEL_BYTES, Request, Scene, snapshot, with_failing_calls};
+use crate::support::{
+    ALWAYS, Fault, MODEL_BYTES, Request, Scene, random, snapshot, with_failing_calls,
+};
 
 #[test]
 fn an_absent_or_empty_folder_is_published() {
@@ -247,6 +249,23 @@ fn success_waits_for_the_flush_unless_no_sync() {
             }
         },
     );
+}
+
+#[test]
+fn a_flush_that_fails_during_the_download_counts_although_the_last_succeeds() {
+    let scene = Scene::empty();
+    scene.write("large/weights", random(1, 17 << 20));
+    scene.run("push --ref large large").ok();
+    // Only the early flushes use this call. They need a filesystem with O_TMPFILE.
+    with_failing_calls(&[libc::SYS_fdatasync], libc::EIO, || {
+        scene.run("pull large out").exits(1).says("cannot flush");
+        assert!(!scene.exists("out"));
+        scene.run("pull --no-sync large unsynced").ok();
+    });
+    with_failing_calls(&[libc::SYS_fdatasync], libc::EINVAL, || {
+        scene.run("pull large out").ok();
+    });
+    scene.assert_same("large", "out");
 }
 
 #[test]

@@ -1,0 +1,102 @@
+//! Emptying the disk's own write cache while a tree is still arriving.
+//!
+//! Write-back only moves pages as far as that cache, and a virtual disk's can hold a whole build. The
+//! final flush would then start on all of it. That flush alone is what makes the tree durable.
+
+use std::fs::File;
+use std::io;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::thread::{self, JoinHandle};
+
+use crossbeam_channel::Sender;
+use parking_lot::Mutex;
+use rustix::fs::{Mode, OFlags};
+
+use crate::disk::only_if_lost;
+
+/// The least that is sent to the disk between two flushes.
+const STEP_BYTES: u64 = 16 << 20;
+
+pub struct EarlyFlush {
+    sent: AtomicU64,
+    worker: Mutex<Option<Worker>>,
+}
+
+struct Worker {
+    requests: Sender<()>,
+    thread: JoinHandle<io::Result<()>>,
+}
+
+impl EarlyFlush {
+    /// `None` if a tree of `bytes` is too small to gain, or the system does not allow it.
+    pub fn for_writing(bytes: u64, folder: &File) -> Option<Self> {
+        if bytes <= STEP_BYTES {
+            return None;
+        }
+        // Flushing any file empties the cache. With one of the tree, it would also write out the
+        // scattered pieces of unfinished spans, so this one is empty and has no name.
+        let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
+        let empty = File::from(rustix::fs::openat(folder, ".", flags, Mode::empty()).ok()?);
+        Self::start(move || empty.sync_data().or_else(only_if_lost))
+    }
+
+    fn start(mut flush: impl FnMut() -> io::Result<()> + Send + 'static) -> Option<Self> {
+        let (requests, waiting) = crossbeam_channel::bounded(1);
+        let work = move || waiting.into_iter().try_for_each(|()| flush());
+        let thread = thread::Builder::new().name("onggi-flush".into()).spawn(work).ok()?;
+        Some(Self { sent: 0.into(), worker: Some(Worker { requests, thread }).into() })
+    }
+
+    /// Write-back has been started for this many more bytes. Never waits for the disk.
+    pub fn sent(&self, bytes: u64) {
+        let before = self.sent.fetch_add(bytes, Relaxed);
+        if before % STEP_BYTES + bytes >= STEP_BYTES
+            && let Some(worker) = &*self.worker.lock()
+        {
+            // A request that is already waiting covers these bytes too.
+            let _ = worker.requests.try_send(());
+        }
+    }
+
+    /// Fails if any flush did: the disk may have dropped what it held, and may not say so again.
+    pub fn finish(&self) -> io::Result<()> {
+        let Some(Worker { requests, thread }) = self.worker.lock().take() else { return Ok(()) };
+        drop(requests);
+        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_step_of_bytes_brings_a_flush_and_its_failure_is_kept() {
+        let outcome = |parts: &[u64]| {
+            let early = EarlyFlush::start(|| Err(io::Error::from_raw_os_error(libc::EIO))).unwrap();
+            parts.iter().for_each(|&bytes| early.sent(bytes));
+            early.finish().map_err(|error| error.raw_os_error())
+        };
+        assert_eq!(outcome(&[STEP_BYTES - 2, 1]), Ok(()));
+        assert_eq!(outcome(&[STEP_BYTES - 2, 1, 1]), Err(Some(libc::EIO)));
+        assert_eq!(outcome(&[STEP_BYTES; 5]), Err(Some(libc::EIO)));
+    }
+
+    #[test]
+    fn writers_do_not_wait_for_a_slow_disk() {
+        let (started, starts) = crossbeam_channel::unbounded();
+        let (release, gate) = crossbeam_channel::bounded::<()>(0);
+        let flush = move || {
+            started.send(()).unwrap();
+            gate.recv().unwrap_err();
+            Ok(())
+        };
+        let early = EarlyFlush::start(flush).unwrap();
+        early.sent(STEP_BYTES);
+        starts.recv().unwrap();
+        (0..10).for_each(|_| early.sent(STEP_BYTES));
+        drop(release);
+        early.finish().unwrap();
+        assert_eq!(starts.iter().count(), 1);
+    }
+}
