@@ -38,12 +38,9 @@ fn write_back(file: &File, range: Range<u64>, flags: libc::c_uint) -> io::Result
     if unsafe { libc::sync_file_range(file.as_raw_fd(), offset, len, flags) } == 0 {
         return Ok(());
     }
-    only_if_lost(io::Error::last_os_error())
-}
-
-/// For a call that only gets the disk going early. A failed write is reported only once, so it must
-/// be passed on. Anything else means that the call is not supported.
-pub fn only_if_lost(error: io::Error) -> io::Result<()> {
+    // A failed write is reported only once, so it must not be lost here. Anything else means that
+    // the call is not supported.
+    let error = io::Error::last_os_error();
     match error.raw_os_error() {
         Some(libc::EIO | libc::ENOSPC | libc::EDQUOT) => Err(error),
         _ => Ok(()),

@@ -8,11 +8,10 @@ use std::io;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
 
-use crossbeam_channel::Sender;
+use crossbeam_channel::{Receiver, Sender};
 use parking_lot::Mutex;
 use rustix::fs::{Mode, OFlags};
-
-use crate::disk::only_if_lost;
+use rustix::io::Errno;
 
 /// The least that is sent to the disk between two flushes.
 const STEP_BYTES: u64 = 16 << 20;
@@ -24,6 +23,7 @@ pub struct EarlyFlush {
 
 struct Worker {
     requests: Sender<()>,
+    waiting: Receiver<()>,
     thread: JoinHandle<io::Result<()>>,
 }
 
@@ -36,15 +36,20 @@ impl EarlyFlush {
         // Flushing any file empties the cache. With one of the tree, it would also write out the
         // scattered pieces of unfinished spans, so this one is empty and has no name.
         let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
-        let empty = File::from(rustix::fs::openat(folder, ".", flags, Mode::empty()).ok()?);
-        Self::start(move || empty.sync_data().or_else(only_if_lost))
+        let empty = rustix::fs::openat(folder, ".", flags, Mode::empty()).ok()?;
+        Self::start(move || match rustix::fs::fdatasync(&empty) {
+            Err(Errno::INVAL | Errno::NOTSUP | Errno::NOSYS | Errno::PERM | Errno::INTR) => Ok(()),
+            outcome => Ok(outcome?),
+        })
     }
 
     fn start(mut flush: impl FnMut() -> io::Result<()> + Send + 'static) -> Option<Self> {
         let (requests, waiting) = crossbeam_channel::bounded(1);
-        let work = move || waiting.into_iter().try_for_each(|()| flush());
+        let queue = waiting.clone();
+        let work = move || queue.into_iter().try_for_each(|()| flush());
+        // Not on the CPU pool, where waiting for the disk would idle a core.
         let thread = thread::Builder::new().name("onggi-flush".into()).spawn(work).ok()?;
-        Some(Self { sent: 0.into(), worker: Some(Worker { requests, thread }).into() })
+        Some(Self { sent: 0.into(), worker: Some(Worker { requests, waiting, thread }).into() })
     }
 
     /// Write-back has been started for this many more bytes. Never waits for the disk.
@@ -60,9 +65,20 @@ impl EarlyFlush {
 
     /// Fails if any flush did: the disk may have dropped what it held, and may not say so again.
     pub fn finish(&self) -> io::Result<()> {
-        let Some(Worker { requests, thread }) = self.worker.lock().take() else { return Ok(()) };
+        let Some(Worker { requests, thread, .. }) = self.worker.lock().take() else {
+            return Ok(());
+        };
         drop(requests);
         thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    }
+}
+
+/// A flush cannot be interrupted, so none may start for a tree that has been given up.
+impl Drop for EarlyFlush {
+    fn drop(&mut self) {
+        if let Some(worker) = self.worker.get_mut() {
+            let _ = worker.waiting.try_recv();
+        }
     }
 }
 
@@ -82,8 +98,9 @@ mod tests {
         assert_eq!(outcome(&[STEP_BYTES; 5]), Err(Some(libc::EIO)));
     }
 
-    #[test]
-    fn writers_do_not_wait_for_a_slow_disk() {
+    /// Asks for many flushes while the first is stuck, which the sender's drop ends. The receiver
+    /// hears of each one that starts afterwards.
+    fn on_a_slow_disk() -> (EarlyFlush, Sender<()>, Receiver<()>) {
         let (started, starts) = crossbeam_channel::unbounded();
         let (release, gate) = crossbeam_channel::bounded::<()>(0);
         let flush = move || {
@@ -95,8 +112,22 @@ mod tests {
         early.sent(STEP_BYTES);
         starts.recv().unwrap();
         (0..10).for_each(|_| early.sent(STEP_BYTES));
+        (early, release, starts)
+    }
+
+    #[test]
+    fn writers_do_not_wait_for_a_slow_disk() {
+        let (early, release, starts) = on_a_slow_disk();
         drop(release);
         early.finish().unwrap();
         assert_eq!(starts.iter().count(), 1);
+    }
+
+    #[test]
+    fn no_flush_starts_for_a_tree_that_is_given_up() {
+        let (early, release, starts) = on_a_slow_disk();
+        drop(early);
+        drop(release);
+        assert_eq!(starts.iter().count(), 0);
     }
 }

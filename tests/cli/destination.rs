@@ -257,11 +257,13 @@ fn a_flush_that_fails_during_the_download_counts_although_the_last_succeeds() {
     scene.write("large/weights", random(1, 17 << 20));
     scene.run("push --ref large large").ok();
     // Only the early flushes use this call. They need a filesystem with O_TMPFILE.
-    with_failing_calls(&[libc::SYS_fdatasync], libc::EIO, || {
-        scene.run("pull large out").exits(1).says("cannot flush");
-        assert!(!scene.exists("out"));
-        scene.run("pull --no-sync large unsynced").ok();
-    });
+    for errno in [libc::EIO, libc::EREMOTEIO] {
+        with_failing_calls(&[libc::SYS_fdatasync], errno, || {
+            scene.run("pull large out").exits(1).says("cannot flush");
+            assert!(!scene.exists("out"));
+            scene.run(&format!("pull --no-sync large unsynced-{errno}")).ok();
+        });
+    }
     with_failing_calls(&[libc::SYS_fdatasync], libc::EINVAL, || {
         scene.run("pull large out").ok();
     });
