@@ -15,9 +15,13 @@ use rustix::io::Errno;
 
 /// The least that is sent to the disk between two flushes.
 const STEP_BYTES: u64 = 16 << 20;
+/// Flushes begin this far from the end. They hold up the disk's other work, and it has time to store
+/// what came earlier by itself.
+const LAST_BYTES: u64 = 1 << 30;
 
 pub struct EarlyFlush {
     sent: AtomicU64,
+    first_at: u64,
     worker: Mutex<Option<Worker>>,
 }
 
@@ -37,25 +41,33 @@ impl EarlyFlush {
         // scattered pieces of unfinished spans, so this one is empty and has no name.
         let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
         let empty = rustix::fs::openat(folder, ".", flags, Mode::empty()).ok()?;
-        Self::start(move || match rustix::fs::fdatasync(&empty) {
+        Self::start(bytes, move || match rustix::fs::fdatasync(&empty) {
             Err(Errno::INVAL | Errno::NOTSUP | Errno::NOSYS | Errno::PERM | Errno::INTR) => Ok(()),
             outcome => Ok(outcome?),
         })
     }
 
-    fn start(mut flush: impl FnMut() -> io::Result<()> + Send + 'static) -> Option<Self> {
+    fn start(
+        bytes: u64,
+        mut flush: impl FnMut() -> io::Result<()> + Send + 'static,
+    ) -> Option<Self> {
         let (requests, waiting) = crossbeam_channel::bounded(1);
         let queue = waiting.clone();
         let work = move || queue.into_iter().try_for_each(|()| flush());
         // Not on the CPU pool, where waiting for the disk would idle a core.
         let thread = thread::Builder::new().name("onggi-flush".into()).spawn(work).ok()?;
-        Some(Self { sent: 0.into(), worker: Some(Worker { requests, waiting, thread }).into() })
+        Some(Self {
+            sent: 0.into(),
+            first_at: bytes.saturating_sub(LAST_BYTES),
+            worker: Some(Worker { requests, waiting, thread }).into(),
+        })
     }
 
     /// Write-back has been started for this many more bytes. Never waits for the disk.
     pub fn sent(&self, bytes: u64) {
         let before = self.sent.fetch_add(bytes, Relaxed);
-        if before % STEP_BYTES + bytes >= STEP_BYTES
+        if before + bytes > self.first_at
+            && before % STEP_BYTES + bytes >= STEP_BYTES
             && let Some(worker) = &*self.worker.lock()
         {
             // A request that is already waiting covers these bytes too.
@@ -86,13 +98,22 @@ impl Drop for EarlyFlush {
 mod tests {
     use super::*;
 
+    fn on_a_failing_disk(tree: u64, parts: &[u64]) -> Result<(), Option<i32>> {
+        let early = EarlyFlush::start(tree, || Err(Errno::IO.into())).unwrap();
+        parts.iter().for_each(|&bytes| early.sent(bytes));
+        early.finish().map_err(|error| error.raw_os_error())
+    }
+
+    #[test]
+    fn a_large_tree_is_flushed_only_near_its_end() {
+        let tree = LAST_BYTES + 3 * STEP_BYTES;
+        assert_eq!(on_a_failing_disk(tree, &[STEP_BYTES; 3]), Ok(()));
+        assert_eq!(on_a_failing_disk(tree, &[STEP_BYTES; 4]), Err(Some(libc::EIO)));
+    }
+
     #[test]
     fn a_step_of_bytes_brings_a_flush_and_its_failure_is_kept() {
-        let outcome = |parts: &[u64]| {
-            let early = EarlyFlush::start(|| Err(io::Error::from_raw_os_error(libc::EIO))).unwrap();
-            parts.iter().for_each(|&bytes| early.sent(bytes));
-            early.finish().map_err(|error| error.raw_os_error())
-        };
+        let outcome = |parts: &[u64]| on_a_failing_disk(LAST_BYTES, parts);
         assert_eq!(outcome(&[STEP_BYTES - 2, 1]), Ok(()));
         assert_eq!(outcome(&[STEP_BYTES - 2, 1, 1]), Err(Some(libc::EIO)));
         assert_eq!(outcome(&[STEP_BYTES; 5]), Err(Some(libc::EIO)));
@@ -108,7 +129,7 @@ mod tests {
             gate.recv().unwrap_err();
             Ok(())
         };
-        let early = EarlyFlush::start(flush).unwrap();
+        let early = EarlyFlush::start(LAST_BYTES, flush).unwrap();
         early.sent(STEP_BYTES);
         starts.recv().unwrap();
         (0..10).for_each(|_| early.sent(STEP_BYTES));
