@@ -7,7 +7,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use sha2::{Digest as _, Sha256};
 
 use crate::error::{Error, Result};
-use crate::text::shown;
+use crate::text::escaped;
 
 macro_rules! byte_id {
     ($(#[$doc:meta])* $name:ident, $len:literal, $prefix:literal) => {
@@ -98,7 +98,7 @@ impl FromStr for Digest {
     fn from_str(text: &str) -> Result<Self> {
         let lower = text.to_ascii_lowercase();
         lower.strip_prefix("sha256:").and_then(Self::from_hex).ok_or_else(|| {
-            Error::invalid(format!("'{}' is not a digest", shown(text)))
+            Error::invalid(format!("'{}' is not a digest", escaped(text)))
                 .hint("write sha256: followed by all 64 hex digits")
         })
     }

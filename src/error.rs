@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::io;
 use std::path::Path;
 
-use crate::text::shown;
+use crate::text::escaped;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -22,6 +22,39 @@ pub enum Kind {
     /// Written by a later release. Apart from `Corrupt` so that nothing repairs or collects it.
     TooNew,
     Cancelled,
+    /// A ref does not name what the caller expected.
+    Conflict,
+    /// Several artifacts fit equally well.
+    Ambiguous,
+    /// No trusted key has signed the artifact.
+    Untrusted,
+}
+
+/// What a user would change to follow a hint. A front end other than the command line has its own
+/// name for each, such as a volume's attribute or a chart's value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Setting {
+    /// The store's address.
+    Store,
+    Credentials,
+    /// The refs, digests and patterns asked for.
+    Candidates,
+    /// A profile, or a request.
+    Profile,
+    /// The files to push.
+    SourceTree,
+    Destination,
+    Cache,
+    Peers,
+    Concurrency,
+    /// The collector's grace period.
+    Grace,
+    /// The artifact as stored, which its publisher has to mend.
+    Artifact,
+    /// The trusted keys.
+    Trust,
+    /// The subset of paths asked for.
+    Include,
 }
 
 impl Kind {
@@ -38,6 +71,9 @@ impl Kind {
             Self::NoSpace => "no_space",
             Self::Unavailable | Self::TooNew => "unavailable",
             Self::Cancelled => "cancelled",
+            Self::Conflict => "conflict",
+            Self::Ambiguous => "ambiguous",
+            Self::Untrusted => "untrusted",
         }
     }
 }
@@ -50,13 +86,15 @@ pub struct Error {
     pub cause: String,
     /// The way out, as an instruction.
     pub hint: Option<String>,
+    /// Set if the hint is in the command line's terms, with flags or commands.
+    pub setting: Option<Setting>,
     /// Whether the same call may succeed if it is simply made again.
     pub transient: bool,
 }
 
 impl Error {
     pub fn new(kind: Kind, cause: impl Into<String>) -> Self {
-        Self { kind, cause: cause.into(), hint: None, transient: false }
+        Self { kind, cause: cause.into(), hint: None, setting: None, transient: false }
     }
 
     pub fn invalid(cause: impl Into<String>) -> Self {
@@ -87,13 +125,24 @@ impl Error {
         };
         let text = source.to_string();
         let reason = text.split(" (os error").next().unwrap_or(&text).to_lowercase();
-        Self::new(kind, format!("cannot {action} {}: {reason}", shown(path.display()))).hint(hint)
+        Self::new(kind, format!("cannot {action} {}: {reason}", escaped(path.display()))).hint(hint)
     }
 
+    /// Gives a way out that reads well in any front end, so it names no flag.
     #[must_use]
-    pub fn hint(mut self, hint: impl Into<String>) -> Self {
-        self.hint = Some(hint.into());
-        self
+    pub fn hint(self, hint: impl Into<String>) -> Self {
+        Self { hint: Some(hint.into()), setting: None, ..self }
+    }
+
+    /// Says which setting to change, and how to do that on the command line.
+    #[must_use]
+    pub fn adjust(self, setting: Setting, hint: impl Into<String>) -> Self {
+        Self { hint: Some(hint.into()), setting: Some(setting), ..self }
+    }
+
+    /// Whether the operation may succeed later, with nothing changed by whoever asked for it.
+    pub fn is_retriable(&self) -> bool {
+        self.transient || matches!(self.kind, Kind::Unavailable | Kind::Busy | Kind::NoSpace)
     }
 
     /// Names the thing that the cause is about.

@@ -8,7 +8,7 @@ use unicode_normalization::UnicodeNormalization;
 
 use crate::digest::Digest;
 use crate::error::{Error, Result};
-use crate::text::shown;
+use crate::text::escaped;
 
 pub const MAX_REF_BYTES: usize = 512;
 
@@ -55,7 +55,7 @@ fn normalized(text: &str, allow_wildcard: bool) -> Result<String> {
         return Ok(name);
     };
     let start: String = name.chars().take(80).collect();
-    Err(Error::invalid(format!("the ref '{}' {fault}", shown(start)))
+    Err(Error::invalid(format!("the ref '{}' {fault}", escaped(start)))
         .hint("use a name such as llama/rngd/b4-s256"))
 }
 
@@ -162,13 +162,13 @@ impl From<Artifact> for Candidate {
 
 impl fmt::Display for RefName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&shown(&self.0))
+        f.write_str(&escaped(&self.0))
     }
 }
 
 impl fmt::Display for Pattern {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&shown(&self.0))
+        f.write_str(&escaped(&self.0))
     }
 }
 

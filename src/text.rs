@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 /// `text` with everything that could steer a terminal written as an escape.
-pub fn shown(text: impl Display) -> String {
+pub fn escaped(text: impl Display) -> String {
     let mut safe = String::new();
     for c in text.to_string().chars() {
         let reorders_text = matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
@@ -32,6 +32,6 @@ mod tests {
 
     #[test]
     fn terminal_controls_are_escaped_and_scripts_kept() {
-        assert_eq!(shown("모델\u{1b}[2J\n\u{202e}"), "모델\\u{1b}[2J\\n\\u{202e}");
+        assert_eq!(escaped("모델\u{1b}[2J\n\u{202e}"), "모델\\u{1b}[2J\\n\\u{202e}");
     }
 }

@@ -12,9 +12,11 @@ mod error;
 mod format;
 #[path = "../../src/names.rs"]
 mod names;
-#[path = "../../src/peer"]
-mod peer {
-    pub mod wire;
+#[path = "../../src/node"]
+mod node {
+    pub mod peer {
+        pub mod wire;
+    }
 }
 #[path = "../../src/profile/mod.rs"]
 mod profile;

@@ -12,9 +12,9 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{Backend, Body, Object};
-use crate::context::Ctx;
 use crate::digest::Nonce;
 use crate::error::{Error, Result};
+use crate::runtime::Operation;
 use crate::text::size;
 
 const FIRST_DELAY: Duration = Duration::from_millis(50);
@@ -29,11 +29,13 @@ const WARN_EVERY: Duration = Duration::from_secs(15);
 /// How much of a download must arrive to count as progress. Keys that are written again in place
 /// hold less than this, so a download that gets this far can be resumed without mixing versions.
 const HEADWAY: u64 = 64 << 10;
+/// A longer upload counts as a transfer.
+const SHORT_UPLOAD_BYTES: u64 = 256 << 10;
 
 #[derive(Clone)]
 pub struct Client {
     backend: Arc<dyn Backend>,
-    ctx: Ctx,
+    op: Operation,
     warned: Arc<Mutex<Option<Instant>>>,
 }
 
@@ -63,7 +65,7 @@ impl Backoff {
         } else {
             tracing::debug!("{}; retrying", error.cause);
         }
-        tokio::time::sleep(delay.mul_f64(0.5 + client.ctx.jitter() / 2.0)).await;
+        tokio::time::sleep(delay.mul_f64(0.5 + client.op.jitter() / 2.0)).await;
         Ok(())
     }
 
@@ -76,8 +78,8 @@ impl Backoff {
 }
 
 impl Client {
-    pub fn new(backend: Arc<dyn Backend>, ctx: Ctx) -> Self {
-        Self { backend, ctx, warned: Arc::default() }
+    pub fn new(backend: Arc<dyn Backend>, op: Operation) -> Self {
+        Self { backend, op, warned: Arc::default() }
     }
 
     /// Many calls fail together, and one warning speaks for them all.
@@ -90,22 +92,36 @@ impl Client {
         due
     }
 
-    pub fn ctx(&self) -> &Ctx {
-        &self.ctx
+    pub fn op(&self) -> &Operation {
+        &self.op
     }
 
     pub fn location(&self) -> String {
         self.backend.location()
     }
 
-    async fn retried<T, F>(&self, mut attempt: impl FnMut() -> F) -> Result<T>
+    async fn retried<T, F>(&self, attempt: impl FnMut() -> F) -> Result<T>
     where
         F: Future<Output = Result<T>>,
     {
-        let mut backoff = Backoff::default();
+        self.retried_upload(0, attempt).await
+    }
+
+    /// Each attempt takes a slot, which is free for other operations while it waits to retry.
+    async fn retried_upload<T, F>(&self, bytes: u64, mut attempt: impl FnMut() -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let (mut backoff, budgets) = (Backoff::default(), self.op.budgets());
         loop {
-            self.ctx.traffic.requests.add(1);
-            match attempt().await {
+            let slot = match bytes {
+                ..SHORT_UPLOAD_BYTES => budgets.request().await,
+                _ => budgets.transfer().await,
+            };
+            self.op.traffic().requests.add(1);
+            let outcome = attempt().await;
+            drop(slot);
+            match outcome {
                 Ok(value) => return Ok(value),
                 Err(error) => backoff.after(error, self).await?,
             }
@@ -161,10 +177,11 @@ impl Client {
             // One byte past the limit shows an object that is too large.
             None => (held > 0).then(|| held..limit.saturating_add(1)),
         };
-        self.ctx.traffic.requests.add(1);
+        let _slot = self.op.budgets().request().await;
+        self.op.traffic().requests.add(1);
         let Some(mut download) = self.backend.get(key, rest).await? else { return Ok(false) };
         while let Some(part) = download.body.next().await.transpose()? {
-            self.ctx.traffic.metadata.add(part.len() as u64);
+            self.op.traffic().metadata.add(part.len() as u64);
             if download.len.max((bytes.len() + part.len()) as u64) > limit {
                 return Err(Error::corrupt(format!("{key} is larger than {}", size(limit))));
             }
@@ -173,7 +190,8 @@ impl Client {
         Ok(true)
     }
 
-    /// Streams payload. Nothing is requested before the first read.
+    /// Streams payload, for a caller that holds a transfer slot. Nothing is requested before the
+    /// first read.
     pub fn read(&self, key: String, range: Range<u64>) -> RangeReader {
         RangeReader {
             client: self.clone(),
@@ -192,7 +210,8 @@ impl Client {
 
     /// Makes large uploads cheaper where the store allows. The caller then puts the same object.
     pub async fn probe(&self, key: &str, body: Body) {
-        self.backend.probe(key, body).await;
+        let _slot = self.op.budgets().request().await;
+        self.op.traffic().requests.add(self.backend.probe(key, body).await.into());
     }
 
     /// Writes under a fresh key on every attempt, so that an attempt which lands late cannot bring
@@ -202,8 +221,8 @@ impl Client {
         mut key: impl FnMut(Nonce) -> String + Send,
         body: Body,
     ) -> Result<Nonce> {
-        self.retried(|| {
-            let nonce = self.ctx.nonce();
+        self.retried_upload(body.size(), || {
+            let nonce = self.op.nonce();
             let (key, body) = (key(nonce), body.clone());
             async move { self.backend.put(&key, body).await.map(|()| nonce) }
         })
@@ -221,7 +240,7 @@ impl Client {
         loop {
             let asked = Instant::now();
             let page = self.retried(|| self.backend.list(prefix, next.clone())).await?;
-            self.ctx.traffic.listing_took(asked.elapsed());
+            self.op.traffic().listing_took(asked.elapsed());
             objects.extend(page.objects);
             next = page.next;
             if next.is_none() {
@@ -285,7 +304,7 @@ impl RangeReader {
     /// Like [`Self::take`], for bytes that are not payload.
     pub async fn take_metadata(&mut self, len: usize) -> Result<Bytes> {
         let bytes = self.take(len).await?;
-        let traffic = &self.client.ctx.traffic;
+        let traffic = &self.client.op.traffic();
         traffic.read.subtract(len as u64);
         traffic.metadata.add(len as u64);
         Ok(bytes)
@@ -301,7 +320,7 @@ impl RangeReader {
     }
 
     async fn try_receive(&mut self) -> Result<Bytes> {
-        let traffic = &self.client.ctx.traffic;
+        let traffic = &self.client.op.traffic();
         let cut_short = || Error::corrupt(format!("{} is cut short", self.key));
         let mut body = match self.body.take() {
             Some(body) => body,
@@ -325,20 +344,20 @@ impl RangeReader {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::backend::folder::Folder;
-    use crate::context::Context;
+    use crate::backend::folder::FolderBackend;
     use crate::error::Kind;
 
     /// The attempts made at a call that always fails, each after `takes`, and their total time.
     async fn attempts(error: Error, takes: Duration) -> (u64, Duration) {
-        let client = Client::new(Arc::new(Folder::new("unused".into())), Context::seeded(1));
+        let client =
+            Client::new(Arc::new(FolderBackend::new("unused".into())), Operation::seeded(1));
         let start = Instant::now();
         let attempt = || async {
             tokio::time::sleep(takes).await;
             Err::<(), _>(error.clone())
         };
         assert_eq!(client.retried(attempt).await.unwrap_err().kind, error.kind);
-        (client.ctx.traffic.requests.get(), start.elapsed())
+        (client.op.traffic().requests.get(), start.elapsed())
     }
 
     #[tokio::test(start_paused = true)]

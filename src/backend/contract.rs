@@ -6,15 +6,15 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::folder::Folder;
+use super::folder::FolderBackend;
 use super::s3::tests::{backend, client};
 use super::servers::proxy::{Fault, Proxy, Request};
 use super::servers::real::RealS3;
 use super::servers::s3::S3;
 use super::servers::{ACCESS_KEY, REGION, SECRET_KEY, store_at};
 use super::{Backend, Body, Client};
-use crate::context::Context;
 use crate::error::Kind;
+use crate::runtime::Operation;
 
 const ANY_SIZE: u64 = u64::MAX;
 
@@ -189,8 +189,8 @@ async fn an_s3_server_honours_the_contract(
 #[tokio::test]
 async fn a_folder() {
     let parent = tempfile::tempdir().unwrap();
-    let folder = Folder::new(parent.path().join("new/store"));
-    honours_the_contract(&Client::new(Arc::new(folder), Context::seeded(1))).await;
+    let folder = FolderBackend::new(parent.path().join("new/store"));
+    honours_the_contract(&Client::new(Arc::new(folder), Operation::seeded(1))).await;
 }
 
 #[tokio::test]

@@ -12,7 +12,7 @@ use percent_encoding::percent_decode_str;
 use url::Url;
 
 use crate::error::{Error, Result};
-use crate::text::shown;
+use crate::text::escaped;
 
 const FORMS: &str = "give a folder, file:///path or s3://bucket/prefix";
 /// S3 keys hold 1,024 bytes, and ours need room after the prefix.
@@ -180,7 +180,7 @@ pub fn endpoint_of(text: &str, insecure: bool) -> Result<String> {
 impl fmt::Display for Location {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Folder(path) => f.write_str(&shown(path.display())),
+            Self::Folder(path) => f.write_str(&escaped(path.display())),
             Self::S3(bucket) => bucket.fmt(f),
         }
     }
@@ -189,7 +189,7 @@ impl fmt::Display for Location {
 impl fmt::Display for Bucket {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let path = format!("{}/{}", self.name, self.prefix);
-        write!(f, "s3://{}", shown(path.trim_end_matches('/')))?;
+        write!(f, "s3://{}", escaped(path.trim_end_matches('/')))?;
         let implied = if self.insecure { "http://" } else { "https://" };
         let parameters = [
             ("endpoint", self.endpoint.as_deref().map(|url| url.trim_start_matches(implied))),
@@ -213,7 +213,7 @@ mod tests {
 
     #[test]
     fn every_form_is_understood() {
-        for (text, shown) in [
+        for (text, escaped) in [
             ("models", "models"),
             ("./a:b", "./a:b"),
             ("/srv/a://b", "/srv/a://b"),
@@ -227,8 +227,8 @@ mod tests {
             ("s3://bkt?endpoint=[::1]:9&region=r-1", "s3://bkt?endpoint=[::1]:9&region=r-1"),
         ] {
             let location: Location = text.parse().unwrap();
-            assert_eq!(location.to_string(), shown);
-            assert_eq!(shown.parse::<Location>().unwrap(), location);
+            assert_eq!(location.to_string(), escaped);
+            assert_eq!(escaped.parse::<Location>().unwrap(), location);
         }
     }
 

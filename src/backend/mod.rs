@@ -26,16 +26,31 @@ use futures::stream::BoxStream;
 pub use client::{Client, RangeReader};
 pub use location::Location;
 
-use crate::context::Ctx;
 use crate::error::Result;
+use crate::runtime::Runtime;
 
-/// Sets up access to `location`, without touching it. `anonymous` leaves S3 requests unsigned.
-pub async fn connect(location: &Location, anonymous: bool, ctx: &Ctx) -> Result<Client> {
-    let backend: Arc<dyn Backend> = match location {
-        Location::Folder(root) => Arc::new(folder::Folder::new(root.clone())),
-        Location::S3(bucket) => Arc::new(s3::S3::connect(bucket, anonymous, ctx).await?),
-    };
-    Ok(Client::new(backend, ctx.clone()))
+/// Everything that says which store to use and how to reach it.
+#[derive(Clone, Debug)]
+pub struct StoreConfig {
+    pub location: Location,
+    /// Leaves S3 requests unsigned.
+    pub anonymous: bool,
+}
+
+impl StoreConfig {
+    pub fn new(location: Location) -> Self {
+        Self { location, anonymous: false }
+    }
+
+    /// Sets up access to the store, without touching it.
+    pub async fn connect(&self, runtime: &Runtime) -> Result<Arc<dyn Backend>> {
+        Ok(match &self.location {
+            Location::Folder(root) => Arc::new(folder::FolderBackend::new(root.clone())),
+            Location::S3(bucket) => {
+                Arc::new(s3::S3::connect(bucket, self.anonymous, runtime).await?)
+            }
+        })
+    }
 }
 
 /// Whether `name` could be one side of a key's `/`. Listings leave out everything else.
@@ -98,7 +113,10 @@ pub trait Backend: Send + Sync {
     async fn put(&self, key: &str, body: Body) -> Result<()>;
 
     /// Learns the cheapest way to have uploads checked, by a write that may or may not land.
-    async fn probe(&self, _key: &str, _body: Body) {}
+    /// Returns whether it sent one.
+    async fn probe(&self, _key: &str, _body: Body) -> bool {
+        false
+    }
 
     async fn stat(&self, key: &str) -> Result<Option<Object>>;
 

@@ -1,17 +1,16 @@
 //! The top of the command line, and what happens when it does not parse.
 
 use std::io::Write;
-use std::time::Duration;
 
 use clap::error::ErrorKind;
-use clap::{Args, CommandFactory, Parser};
+use clap::{CommandFactory, Parser};
 
 use super::commands::Command;
 use super::console::Console;
-use super::report::Report;
-use super::values;
+use super::global::Global;
+use super::output::Output;
 use crate::error::Error;
-use crate::text::shown;
+use crate::text::escaped;
 
 /// Gets the right compiled model onto a node: verified, fast, never half there.
 #[derive(Parser)]
@@ -30,33 +29,6 @@ pub struct Cli {
     pub global: Global,
 }
 
-#[derive(Args)]
-#[command(next_help_heading = "Options of every command")]
-pub struct Global {
-    /// A folder, file://… or s3://bucket/prefix [env: ONGGI_STORE]
-    // Parsed later, so that an error never repeats a secret in it.
-    #[arg(long, global = true)]
-    pub store: Option<String>,
-    /// Print one JSON object, on failure too
-    #[arg(long, global = true)]
-    pub json: bool,
-    /// Requests at once, and the most threads [default: by CPU and memory]
-    #[arg(long, global = true, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=512))]
-    pub workers: Option<u16>,
-    /// Give up when the whole command has taken this long, such as 10m
-    #[arg(long, global = true, value_name = "DURATION", value_parser = values::duration)]
-    pub timeout: Option<Duration>,
-    /// Use a public bucket without credentials
-    #[arg(long, global = true)]
-    pub no_sign_request: bool,
-    /// Show only results, warnings and errors
-    #[arg(short, long, global = true)]
-    pub quiet: bool,
-    /// Show retries and other details
-    #[arg(short, long, global = true)]
-    pub verbose: bool,
-}
-
 /// The arguments, or the exit code once help or the mistake has been printed.
 pub fn parse() -> Result<Cli, u8> {
     let refusal = match Cli::try_parse() {
@@ -68,7 +40,7 @@ pub fn parse() -> Result<Cli, u8> {
         return Err(0);
     }
     let text = refusal.render().to_string();
-    let mut lines = text.lines().map(|line| without_passwords(&shown(line)));
+    let mut lines = text.lines().map(|line| without_passwords(&escaped(line)));
     let cause = if refusal.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
         let _ = std::io::stderr().write_all(text.as_bytes());
         "no command was given".into()
@@ -85,11 +57,11 @@ pub fn parse() -> Result<Cli, u8> {
         "see `onggi {}--help`",
         command.as_ref().map_or(String::new(), |name| format!("{name} "))
     );
-    let report = Report::new(wants_json, Console::install(false, false));
+    let output = Output::new(wants_json, Console::install(false, false));
     if command.as_deref() == Some("prepare") {
-        report.set("ready", &false);
+        output.set("ready", &false);
     }
-    Err(report.emit(Err(Error::invalid(cause).hint(help)), None))
+    Err(output.emit(Err(Error::invalid(cause).hint(help)), None))
 }
 
 /// The command in arguments that do not parse: the first word that names one.

@@ -12,8 +12,8 @@ use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
-use crate::context::{Ctx, Task};
-use crate::text::{shown, size};
+use crate::runtime::{Operation, Task};
+use crate::text::{escaped, size};
 
 const BAR_AFTER: Duration = Duration::from_millis(300);
 const BAR_EVERY: Duration = Duration::from_millis(100);
@@ -62,19 +62,19 @@ impl Console {
     }
 
     /// Shows progress for as long as the task is kept.
-    pub fn show_progress(&self, ctx: &Ctx) -> Option<Task<()>> {
-        let (console, ctx) = (self.clone(), ctx.clone());
+    pub fn show_progress(&self, op: &Operation) -> Option<Task<()>> {
+        let (console, op) = (self.clone(), op.clone());
         match (self.is_quiet, stderr().is_terminal()) {
             (true, _) => None,
-            (_, true) => Some(Task::spawn(console.draw_bar(ctx))),
-            _ => Some(Task::spawn(console.write_lines(ctx))),
+            (_, true) => Some(Task::spawn(console.draw_bar(op))),
+            _ => Some(Task::spawn(console.write_lines(op))),
         }
     }
 
-    async fn draw_bar(self, ctx: Ctx) {
+    async fn draw_bar(self, op: Operation) {
         tokio::time::sleep(BAR_AFTER).await;
         loop {
-            if let Some((label, done, total)) = ctx.progress.now() {
+            if let Some((label, done, total)) = op.progress().now() {
                 let mut bar = self.bar.lock();
                 let bar = bar.get_or_insert_with(|| {
                     let style = ProgressStyle::with_template(BAR).expect("the template is valid");
@@ -88,10 +88,10 @@ impl Console {
         }
     }
 
-    async fn write_lines(self, ctx: Ctx) {
+    async fn write_lines(self, op: Operation) {
         loop {
             tokio::time::sleep(LINE_EVERY).await;
-            if let Some((label, done, total)) = ctx.progress.now() {
+            if let Some((label, done, total)) = op.progress().now() {
                 let percent = done * 100 / total.max(1);
                 self.say(&format!("{label} {} of {} ({percent}%)", size(done), size(total)));
             }
@@ -103,7 +103,7 @@ impl<S: Subscriber> Layer<S> for Console {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
         let prefix = if *event.metadata().level() <= Level::WARN { "warning: " } else { "" };
         event.record(&mut |_: &Field, message: &dyn Debug| {
-            self.say(&format!("{prefix}{}", shown(format_args!("{message:?}"))));
+            self.say(&format!("{prefix}{}", escaped(format_args!("{message:?}"))));
         });
     }
 }

@@ -1,14 +1,18 @@
 //! Arguments, environment, progress, text and JSON. Nothing outside this module prints.
 
 mod args;
+mod cache;
 mod commands;
 mod console;
 mod delivery;
+mod global;
 mod invocation;
-mod nesting;
-mod report;
+mod output;
 mod selection;
+mod source_tree;
+mod sources;
 mod stop;
+mod store;
 mod table;
 mod values;
 
@@ -18,9 +22,9 @@ use std::sync::Arc;
 use self::args::Cli;
 use self::console::Console;
 use self::invocation::Invocation;
-use self::report::Report;
-use crate::context::{Context, Limits};
+use self::output::Output;
 use crate::error::{Error, Kind};
+use crate::runtime::{Limits, Runtime};
 
 /// Runs the command that the process's arguments name, and returns its exit code.
 pub fn run() -> ExitCode {
@@ -31,28 +35,29 @@ pub fn run() -> ExitCode {
     keep_freed_buffers();
     let limits = Limits::detect(global.workers.map(usize::from));
     let console = Console::install(global.quiet, global.verbose);
-    let report = Report::new(global.json || command.always_prints_json(), console.clone());
-    let runtime = tokio::runtime::Builder::new_multi_thread()
+    let output = Output::new(global.json || command.always_prints_json(), console.clone());
+    let executor = tokio::runtime::Builder::new_multi_thread()
         // These only move bytes, and more of them would mostly wake each other.
         .worker_threads(limits.threads.div_ceil(2))
         .enable_all()
         .build();
-    let runtime = match runtime {
-        Ok(runtime) => runtime,
+    let executor = match executor {
+        Ok(executor) => executor,
         Err(cause) => {
             let error = Error::new(Kind::Unavailable, format!("cannot start: {cause}"));
-            return report
+            return output
                 .emit(Err(error.hint("raise the limits on threads and open files")), None)
                 .into();
         }
     };
-    let invocation = Arc::new(Invocation::new(Context::new(limits), global, report));
-    let code = runtime.block_on(async {
-        let _progress = console.show_progress(&invocation.ctx);
-        stop::supervise(&invocation, command).await
+    let scope = Runtime::new(limits).begin();
+    let invocation = Arc::new(Invocation::new(scope.op().clone(), global, output));
+    let code = executor.block_on(async {
+        let _progress = console.show_progress(&invocation.op);
+        stop::supervise(&invocation, scope, command).await
     });
     // Whatever is still blocked, such as a name lookup, is not worth waiting for.
-    runtime.shutdown_background();
+    executor.shutdown_background();
     code.into()
 }
 

@@ -6,28 +6,27 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use super::commands::Command;
 use super::invocation::Invocation;
-use crate::context::Task;
 use crate::error::{Error, Kind};
+use crate::runtime::{CLEANUP_TIMEOUT, Scope, Task};
 
-/// For releasing leases and the like, which otherwise expire or are collected.
-const LAST_DUTIES: Duration = Duration::from_secs(10);
-const LAST_DUTIES_IN_HASTE: Duration = Duration::from_secs(1);
+/// For clean-up after a signal, or when the store is in trouble. What is left expires or is collected.
+const HASTY_CLEANUP_TIMEOUT: Duration = Duration::from_secs(1);
 /// After a signal we are gone by then, leaving any clean-up to the next run.
 const HARD_STOP: Duration = Duration::from_millis(1800);
 
-/// Returns the exit code, having written the report.
-pub async fn supervise(invocation: &Arc<Invocation>, command: Command) -> u8 {
+/// Returns the exit code, having written the output.
+pub async fn supervise(invocation: &Arc<Invocation>, scope: Scope, command: Command) -> u8 {
     let signalled = first_signal().shared();
     let _watchdog = Task::spawn({
         let (invocation, signalled) = (invocation.clone(), signalled.clone());
         async move {
             let number = signalled.await;
             sleep(HARD_STOP).await;
-            std::process::exit(invocation.report.emit(Err(cancelled(number)), Some(number)).into())
+            std::process::exit(invocation.output.emit(Err(cancelled(number)), Some(number)).into())
         }
     });
     let timed_out = async {
@@ -53,13 +52,13 @@ pub async fn supervise(invocation: &Arc<Invocation>, command: Command) -> u8 {
     };
     let in_haste =
         outcome.as_ref().is_err_and(|e| matches!(e.kind, Kind::Cancelled | Kind::Unavailable));
-    let patience = if in_haste { LAST_DUTIES_IN_HASTE } else { LAST_DUTIES };
+    let patience = if in_haste { HASTY_CLEANUP_TIMEOUT } else { CLEANUP_TIMEOUT };
     tokio::select! {
-        _ = timeout(patience, invocation.ctx.finish()) => {}
+        _ = scope.finish(patience) => {}
         _ = signalled, if signal.is_none() => {}
     }
-    invocation.stamp_stats();
-    invocation.report.emit(outcome, signal)
+    invocation.stamp_stats(invocation.op.traffic().usage());
+    invocation.output.emit(outcome, signal)
 }
 
 /// Installs the handlers at once. Without them, PID 1 would ignore both signals.

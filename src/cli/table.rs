@@ -2,7 +2,7 @@
 
 use unicode_width::UnicodeWidthStr;
 
-use crate::text::shown;
+use crate::text::escaped;
 
 #[derive(Default)]
 pub struct Table {
@@ -17,7 +17,7 @@ impl Table {
     }
 
     pub fn row(&mut self, cells: impl IntoIterator<Item = impl std::fmt::Display>) {
-        self.rows.push(cells.into_iter().map(shown).collect());
+        self.rows.push(cells.into_iter().map(escaped).collect());
     }
 
     pub fn render(&self) -> String {

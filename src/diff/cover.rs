@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{FilePlan, Place};
+use super::{FilePlan, FilePosition};
 use crate::format::intervals::{keep_outermost, split_among};
 use crate::format::recipe::{Extent, Recipe};
 use crate::format::record::Record;
@@ -11,17 +11,17 @@ pub struct Cover {
     /// For each stream of the target, its place among the base's streams.
     base_streams: Vec<Option<usize>>,
     /// For each stream of the base, ranges whose starts and ends both rise.
-    held: Vec<Vec<(Range<u32>, Place)>>,
-    longest_zeros: Option<(u32, Place)>,
+    held: Vec<Vec<(Range<u32>, FilePosition)>>,
+    longest_zeros: Option<(u32, FilePosition)>,
 }
 
 impl Cover {
     pub fn new(base: &Record, target: &Recipe) -> Self {
         let mut held = vec![Vec::new(); base.recipe.streams.len()];
-        let mut longest_zeros: Option<(u32, Place)> = None;
+        let mut longest_zeros: Option<(u32, FilePosition)> = None;
         for (recipe, file) in base.recipe.files.iter().zip(0..) {
             for (offset, extent) in recipe.placed() {
-                let place = Place { file, offset };
+                let place = FilePosition { file, offset };
                 match extent.stream() {
                     Some(stream) => held[stream].push((extent.range(), place)),
                     None if longest_zeros.is_some_and(|(len, _)| len >= extent.len) => {}

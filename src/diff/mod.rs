@@ -15,12 +15,12 @@ use crate::format::span::span_range;
 
 /// A place in the base. `file` is a number among the base's files.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Place {
+pub struct FilePosition {
     pub file: u32,
     pub offset: u64,
 }
 
-impl Place {
+impl FilePosition {
     #[must_use]
     pub fn ahead(self, bytes: u64) -> Self {
         Self { offset: self.offset + bytes, ..self }
@@ -32,7 +32,7 @@ pub struct Run {
     pub offset: u64,
     pub len: u64,
     /// `None` if the bytes are not known to be in the base.
-    pub source: Option<Place>,
+    pub source: Option<FilePosition>,
 }
 
 impl Run {
@@ -59,7 +59,7 @@ impl FilePlan {
         merged(self.runs.iter().filter(|run| !self.is_same(run)).map(Run::range).collect())
     }
 
-    fn push(&mut self, len: u64, source: Option<Place>) {
+    fn push(&mut self, len: u64, source: Option<FilePosition>) {
         match self.runs.last_mut() {
             _ if len == 0 => {}
             Some(last) if last.source.map(|place| place.ahead(last.len)) == source => {
@@ -74,7 +74,7 @@ impl FilePlan {
 }
 
 /// Paths that the two artifacts do not have alike, whatever their bytes.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize)]
 pub struct PathChanges {
     pub added: Vec<String>,
     pub removed: Vec<String>,
@@ -115,7 +115,7 @@ pub fn plan(base: &Record, target: &Record) -> RangePlan {
         let twin = by_hash.get(&file.hash).copied();
         let mut anywhere = FilePlan::default();
         match twin {
-            Some(twin) => anywhere.push(file.size, Some(Place { file: twin, offset: 0 })),
+            Some(twin) => anywhere.push(file.size, Some(FilePosition { file: twin, offset: 0 })),
             None => recipe.extents.iter().for_each(|extent| cover.locate(extent, &mut anywhere)),
         }
         let Some(paired) = by_path.get(file.path).copied().or_else(|| most_shared(&anywhere))
@@ -182,7 +182,7 @@ fn overlay(anywhere: &FilePlan, paired: u32, same: &[Range<u64>]) -> FilePlan {
             while same.next_if(|range| range.end <= at).is_some() {}
             let (until, source) = match same.peek() {
                 Some(range) if range.start <= at => {
-                    (range.end, Some(Place { file: paired, offset: at }))
+                    (range.end, Some(FilePosition { file: paired, offset: at }))
                 }
                 next => (
                     next.map_or(end, |range| range.start),

@@ -7,27 +7,24 @@ use rand::rngs::StdRng;
 use rand::{Rng, RngExt, SeedableRng};
 
 use super::*;
-use crate::backend::{Location, connect};
-use crate::context::Context;
-use crate::push;
-use crate::store::Store;
-use crate::tree::{ScanOptions, scan};
+use crate::backend::{Location, StoreConfig};
+use crate::ops::push;
+use crate::runtime::Operation;
+use crate::store::StoreHandle;
 
 type Files = BTreeMap<String, Vec<u8>>;
 
-async fn new_store(dir: &tempfile::TempDir) -> Arc<Store> {
-    let client = connect(&Location::Folder(dir.path().into()), false, &Context::seeded(1)).await;
-    Store::open_or_create(client.unwrap()).await.unwrap()
+async fn new_store(dir: &tempfile::TempDir) -> (Operation, StoreHandle) {
+    (Operation::seeded(1), StoreHandle::new(StoreConfig::new(Location::Folder(dir.path().into()))))
 }
 
-async fn pushed(store: &Arc<Store>, files: &Files) -> Arc<Record> {
+async fn pushed((op, store): &(Operation, StoreHandle), files: &Files) -> Arc<Record> {
     let dir = tempfile::tempdir().unwrap();
     for (path, bytes) in files {
         std::fs::write(dir.path().join(path), bytes).unwrap();
     }
-    let tree = Arc::new(scan(dir.path(), &ScanOptions::default()).unwrap());
-    let digest = push::push(store, tree, &push::Options::default()).await.unwrap();
-    store.record(digest).await.unwrap().record
+    let pushed = push::push(op, store, dir.path(), &Default::default()).await.unwrap();
+    store.open(op).await.unwrap().record(pushed.manifest).await.unwrap().record
 }
 
 fn noise(rng: &mut StdRng, len: usize) -> Vec<u8> {

@@ -4,8 +4,8 @@ use std::fs::{File, OpenOptions};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::sync::Arc;
 
-use crate::destination::Published;
-use crate::diff::{Place, RangePlan};
+use crate::diff::{FilePosition, RangePlan};
+use crate::node::destination::Published;
 
 /// An older tree, and what it has of the artifact.
 #[derive(Clone)]
@@ -26,7 +26,7 @@ impl<'a> BaseReader<'a> {
     }
 
     /// Whether `buffer` could be filled.
-    pub fn read(&mut self, tree: usize, from: Place, buffer: &mut [u8]) -> bool {
+    pub fn read(&mut self, tree: usize, from: FilePosition, buffer: &mut [u8]) -> bool {
         let wanted = (tree, from.file);
         self.last.take_if(|(open, _)| *open != wanted);
         let (_, file) =

@@ -4,8 +4,10 @@ use std::sync::Arc;
 
 use futures::stream::{self, StreamExt, TryStreamExt};
 
-use super::Sources;
-use super::wants::{Piece, Wants, need_a_full_pack, read_through, share_out, share_out_in_pack};
+use super::Fetcher;
+use super::read_plan::{
+    Piece, ReadPlan, assign_to_frames, need_a_full_pack, read_through, uses_in_pack,
+};
 use crate::diff::RangePlan;
 use crate::error::Result;
 use crate::format::recipe::Stream;
@@ -14,20 +16,20 @@ use crate::store::coalesce;
 
 /// The payload, as stored, that neither `bases` nor the cache has.
 pub async fn fetch_bytes(
-    sources: &Sources,
+    fetcher: &Fetcher,
     record: &Arc<Record>,
     bases: &[Arc<RangePlan>],
 ) -> Result<u64> {
-    let mut damage = match fetch_bytes_by(sources, record, bases).await {
+    let mut damage = match fetch_bytes_by(fetcher, record, bases).await {
         Err(error) if error.is_damage() => error,
         outcome => return outcome,
     };
     // A repack may have replaced the packs that this record names.
-    let mut others = sources.store().await?.records(record.digest());
+    let mut others = fetcher.store().await?.records(record.digest());
     loop {
         others.reject(damage);
         let other = others.next().await?.ok_or_else(|| others.failure())?;
-        damage = match fetch_bytes_by(sources, &other.record, bases).await {
+        damage = match fetch_bytes_by(fetcher, &other.record, bases).await {
             Err(error) if error.is_damage() => error,
             outcome => return outcome,
         };
@@ -35,43 +37,43 @@ pub async fn fetch_bytes(
 }
 
 async fn fetch_bytes_by(
-    sources: &Sources,
+    fetcher: &Fetcher,
     record: &Arc<Record>,
     bases: &[Arc<RangePlan>],
 ) -> Result<u64> {
-    let wants = Wants::plan(sources, record, None, bases.to_vec()).await;
-    let streams = record.recipe.streams.iter().zip(wants.streams);
+    let plan = ReadPlan::plan(fetcher, record, None, bases.to_vec()).await;
+    let streams = record.recipe.streams.iter().zip(plan.streams);
     let reads: Vec<_> = streams
-        .map(|(stream, pieces)| stream_bytes(sources, stream, pieces, wants.spare))
+        .map(|(stream, pieces)| stream_bytes(fetcher, stream, pieces, plan.gap_budget))
         .collect();
     stream::iter(reads)
-        .buffer_unordered(sources.ctx().limits.connections)
+        .buffer_unordered(fetcher.op().limits().connections)
         .try_fold(0, |sum, bytes| std::future::ready(Ok(sum + bytes)))
         .await
 }
 
 async fn stream_bytes(
-    sources: &Sources,
+    fetcher: &Fetcher,
     stream: &Stream,
     pieces: Vec<Piece>,
-    spare: u64,
+    gap_budget: u64,
 ) -> Result<u64> {
-    let mut rest = uncached(sources, stream, pieces).await;
+    let mut rest = uncached(fetcher, stream, pieces).await;
     let mut bytes = 0;
     for pack in &stream.packs {
         if rest.is_empty() {
             break;
         }
-        let head = sources.store().await?.head(pack).await?;
+        let head = fetcher.store().await?.head(pack).await?;
         let first_frame = head.tables_len();
-        let whole = sources.peers.is_none() && need_a_full_pack(stream, &rest);
-        let shares;
-        (shares, rest) = share_out_in_pack(&rest, head);
-        if let Some(len) = read_through(first_frame, &shares).filter(|_| whole) {
+        let whole = fetcher.peers.is_none() && need_a_full_pack(stream, &rest);
+        let uses;
+        (uses, rest) = uses_in_pack(&rest, head);
+        if let Some(len) = read_through(first_frame, &uses).filter(|_| whole) {
             bytes += len;
             continue;
         }
-        for run in coalesce(shares, spare, |share| &share.source) {
+        for run in coalesce(uses, gap_budget, |used| &used.source) {
             bytes +=
                 run[run.len() - 1].source.stored_range().end - run[0].source.stored_range().start;
         }
@@ -79,19 +81,19 @@ async fn stream_bytes(
     if rest.is_empty() { Ok(bytes) } else { Err(super::uncovered(stream.id)) }
 }
 
-async fn uncached(sources: &Sources, stream: &Stream, pieces: Vec<Piece>) -> Vec<Piece> {
+async fn uncached(fetcher: &Fetcher, stream: &Stream, pieces: Vec<Piece>) -> Vec<Piece> {
     let id = stream.id;
-    match sources.on_cache(move |cache| cache.frames(id)).await {
-        Some(frames) => share_out(&pieces, frames, |frame| *frame).1,
+    match fetcher.on_cache(move |cache| cache.frames(id)).await {
+        Some(frames) => assign_to_frames(&pieces, frames, |frame| *frame).1,
         None => pieces,
     }
 }
 
 /// Whether the cache has all of the artifact's frames.
-pub async fn cache_holds(sources: &Sources, record: &Arc<Record>) -> bool {
-    let wants = Wants::plan(sources, record, None, Vec::new()).await;
-    for (stream, pieces) in record.recipe.streams.iter().zip(wants.streams) {
-        if !uncached(sources, stream, pieces).await.is_empty() {
+pub async fn cache_holds(fetcher: &Fetcher, record: &Arc<Record>) -> bool {
+    let plan = ReadPlan::plan(fetcher, record, None, Vec::new()).await;
+    for (stream, pieces) in record.recipe.streams.iter().zip(plan.streams) {
+        if !uncached(fetcher, stream, pieces).await.is_empty() {
             return false;
         }
     }

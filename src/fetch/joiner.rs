@@ -3,34 +3,49 @@
 //! Frames begin anywhere in a file. The kernel gives an aligned block one large page where it gives
 //! a frame many small ones, and such a block is one subtree to hash, with nothing to read back.
 
-use super::wants::Piece;
-use crate::diff::Place;
-use crate::error::Result;
+use super::read_plan::Piece;
+use crate::diff::FilePosition;
+use crate::error::{Error, Result};
 use crate::format::codec::{MAX_FRAME_BYTES, decode_frame};
 use crate::format::pack::Frame;
 
 pub const BLOCK_BYTES: u64 = 256 << 10;
 pub const BUFFER_BYTES: usize = BLOCK_BYTES as usize + MAX_FRAME_BYTES;
 
-type Write<'a> = &'a dyn Fn(Place, &[u8]) -> Result<()>;
+type Write<'a> = &'a dyn Fn(FilePosition, &[u8]) -> Result<()>;
+
+/// Whether frames could be decoded. A failure to write them is an error instead.
+#[must_use]
+pub enum Decoded {
+    Whole,
+    Damaged(Error),
+}
+
+impl Decoded {
+    pub fn damage(self) -> Option<Error> {
+        match self {
+            Self::Whole => None,
+            Self::Damaged(error) => Some(error),
+        }
+    }
+}
 
 pub struct Joiner<'a> {
     output: Write<'a>,
     buffer: &'a mut [u8],
     /// The buffer starts with this many unwritten bytes, less than a block, that belong at `to`.
     held: usize,
-    to: Place,
+    to: FilePosition,
 }
 
 impl<'a> Joiner<'a> {
     /// `buffer` is [`BUFFER_BYTES`] long.
     pub fn new(output: Write<'a>, buffer: &'a mut [u8]) -> Self {
-        Self { output, buffer, held: 0, to: Place { file: 0, offset: 0 } }
+        Self { output, buffer, held: 0, to: FilePosition { file: 0, offset: 0 } }
     }
 
-    /// Writes the frame's pieces, now or by [`Self::flush`]. The inner error says why the frame
-    /// does not decode.
-    pub fn put(&mut self, frame: &Frame, stored: &[u8], pieces: &[Piece]) -> Result<Result<()>> {
+    /// Writes the frame's pieces, now or by [`Self::flush`].
+    pub fn put(&mut self, frame: &Frame, stored: &[u8], pieces: &[Piece]) -> Result<Decoded> {
         let place_of_whole = match pieces {
             [only] if only.len == frame.len => Some(only.to),
             _ => None,
@@ -41,19 +56,19 @@ impl<'a> Joiner<'a> {
         }
         let content = &mut self.buffer[self.held..][..frame.len as usize];
         if let Err(error) = decode_frame(stored, content) {
-            return Ok(Err(error));
+            return Ok(Decoded::Damaged(error));
         }
         if place_of_whole.is_some() {
             self.held += content.len();
             let beyond_block = (self.to.offset + self.held as u64) % BLOCK_BYTES;
             self.write(self.held.saturating_sub(beyond_block as usize))?;
-            return Ok(Ok(()));
+            return Ok(Decoded::Whole);
         }
         for piece in pieces {
             let start = (piece.offset - frame.offset) as usize;
             (self.output)(piece.to, &content[start..][..piece.len as usize])?;
         }
-        Ok(Ok(()))
+        Ok(Decoded::Whole)
     }
 
     pub fn flush(&mut self) -> Result<()> {
@@ -80,10 +95,10 @@ mod tests {
     /// The writes for frames of 100 KiB, each with pieces given as a file, an offset there and a
     /// length. A write is given in the same way, and all sizes are in KiB.
     fn writes(frames: &[&[(u32, u64, u32)]]) -> Vec<(u32, u64, usize)> {
-        let byte_at = |to: Place| (u64::from(to.file) + to.offset % 251) as u8;
-        let bytes_at = |to: Place, len| (0..len).map(move |n| byte_at(to.ahead(n)));
+        let byte_at = |to: FilePosition| (u64::from(to.file) + to.offset % 251) as u8;
+        let bytes_at = |to: FilePosition, len| (0..len).map(move |n| byte_at(to.ahead(n)));
         let writes = RefCell::new(Vec::new());
-        let record = |to: Place, bytes: &[u8]| {
+        let record = |to: FilePosition, bytes: &[u8]| {
             assert!(bytes_at(to, bytes.len() as u64).eq(bytes.iter().copied()), "at {to:?}");
             writes.borrow_mut().push((to.file, to.offset >> 10, bytes.len() >> 10));
             Ok(())
@@ -94,12 +109,13 @@ mod tests {
             let piece = |&(file, offset, len): &(u32, u64, u32)| Piece {
                 offset: 0,
                 len: len << 10,
-                to: Place { file, offset: offset << 10 },
+                to: FilePosition { file, offset: offset << 10 },
             };
             let pieces: Vec<_> = places.iter().map(piece).collect();
             let content: Vec<_> = bytes_at(pieces[0].to, 100 << 10).collect();
             let stored = encode_frame(&content);
-            joiner.put(&Frame::of(0, 100 << 10, &stored), &stored, &pieces).unwrap().unwrap();
+            let decoded = joiner.put(&Frame::of(0, 100 << 10, &stored), &stored, &pieces);
+            assert!(decoded.unwrap().damage().is_none());
         }
         joiner.flush().unwrap();
         writes.into_inner()

@@ -8,24 +8,12 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use parking_lot::Mutex;
 
-use crate::diff::Place;
+use crate::diff::FilePosition;
 use crate::error::Result;
 use crate::format::record::Record;
 use crate::format::span::{SPAN_BYTES, SpanHash, hash_span, span_range};
 use crate::format::subtrees::{LONGEST_READ, Subtree, finish_span, hash_subtrees};
-
-/// Where the bytes go. Files start as zeros. Calls come from many threads at once.
-pub trait Sink: Send + Sync {
-    /// `bytes` lies within one span. It is empty for a file that only has to exist.
-    fn write(&self, to: Place, bytes: &[u8]) -> Result<()>;
-
-    fn read(&self, from: Place, buffer: &mut [u8]) -> Result<()>;
-
-    /// Nothing more will be written to, or read from, this part of the file.
-    fn verified(&self, _file: u32, _range: Range<u64>) -> Result<()> {
-        Ok(())
-    }
-}
+use crate::node::Sink;
 
 struct Span {
     file: u32,
@@ -116,13 +104,13 @@ impl Output {
         span_range(self.file_size(span), span.number as usize)
     }
 
-    fn span_at(&self, place: Place) -> &Span {
+    fn span_at(&self, place: FilePosition) -> &Span {
         let wanted = (place.file, (place.offset / SPAN_BYTES) as u32);
         let at = self.spans.binary_search_by_key(&wanted, |span| (span.file, span.number));
         &self.spans[at.expect("only spans of the output are planned for")]
     }
 
-    pub(super) fn write(&self, mut to: Place, mut bytes: &[u8]) -> Result<()> {
+    pub(super) fn write(&self, mut to: FilePosition, mut bytes: &[u8]) -> Result<()> {
         while !bytes.is_empty() {
             let span = self.span_at(to);
             let range = self.range(span);
@@ -142,7 +130,7 @@ impl Output {
     }
 
     /// `len` bytes, all within one span, are zeros.
-    pub(super) fn zero(&self, to: Place, len: u32) -> Result<()> {
+    pub(super) fn zero(&self, to: FilePosition, len: u32) -> Result<()> {
         let span = self.span_at(to);
         let stale = if span.is_touched.load(Relaxed) { len as usize } else { 0 };
         self.sink.write(to, &vec![0; stale])?;
@@ -154,8 +142,9 @@ impl Output {
             return Ok(());
         }
         let hashed = std::mem::take(&mut *span.hashed.lock());
-        let read =
-            |offset, part: &mut [u8]| self.sink.read(Place { file: span.file, offset }, part);
+        let read = |offset, part: &mut [u8]| {
+            self.sink.read(FilePosition { file: span.file, offset }, part)
+        };
         let found = READ_BACK.with_borrow_mut(|buffer| {
             finish_span(self.file_size(span), span.number as usize, hashed, buffer, read)
         })?;

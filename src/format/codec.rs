@@ -4,7 +4,7 @@ use std::cell::RefCell;
 
 use zstd_safe::{CCtx, CParameter, DCtx, ParamSwitch, Strategy};
 
-use super::layout::{self, Choice, Layout};
+use super::layout::{self, Choice, WordLayout};
 use super::planes;
 use super::wire::{Reader, Writer, malformed};
 use crate::error::{Error, Result};
@@ -127,8 +127,8 @@ impl Encoder {
         [&[ZSTD], &self.compressed[..]].concat()
     }
 
-    fn planes_frame(&mut self, content: &[u8], layout: Layout) -> Vec<u8> {
-        let Layout { width, rotation, phase } = layout;
+    fn planes_frame(&mut self, content: &[u8], layout: WordLayout) -> Vec<u8> {
+        let WordLayout { width, rotation, phase } = layout;
         let (lead, rest) = content.split_at(phase);
         let count = rest.len() / width;
         let (words, tail) = rest.split_at(count * width);

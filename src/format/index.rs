@@ -15,7 +15,7 @@ const FEWEST_HOOKS: usize = 16;
 
 /// Where a pack came in the push that wrote it. Packs written together tend to be needed together.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Origin {
+pub struct PackOrigin {
     pub batch: u64,
     pub ordinal: u32,
 }
@@ -23,7 +23,7 @@ pub struct Origin {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct IndexEntry {
     pub pack: PackId,
-    pub origin: Origin,
+    pub origin: PackOrigin,
     /// Lets the head and the chunk table be read in one request.
     pub tables_len: u32,
     /// The first eight bytes of the sampled fingerprints.
@@ -32,7 +32,7 @@ pub struct IndexEntry {
 
 impl IndexEntry {
     /// Samples by position, so that any long run of a pack's chunks is sure to hold a hook.
-    pub fn sample(head: &Head, nonce: Nonce, chunks: &[Chunk], origin: Origin) -> Self {
+    pub fn sample(head: &Head, nonce: Nonce, chunks: &[Chunk], origin: PackOrigin) -> Self {
         let stride = (chunks.len() / FEWEST_HOOKS).clamp(1, SPARSEST_SAMPLING);
         let sampled = chunks.iter().enumerate().filter(|(n, c)| c.starts_file || n % stride == 0);
         Self {
@@ -73,7 +73,7 @@ pub fn decode_index(bytes: &[u8]) -> Result<Vec<IndexEntry>> {
     for _ in 0..reader.count(43)? {
         let pack = PackId { stream: StreamId(reader.array()?), nonce: Nonce(reader.array()?) };
         let batch = u64::from_le_bytes(reader.array()?);
-        let origin = Origin { batch, ordinal: reader.varint32(u32::MAX)? };
+        let origin = PackOrigin { batch, ordinal: reader.varint32(u32::MAX)? };
         let tables_len = reader.varint32(u32::MAX)?;
         let count = reader.count(8)?;
         let hooks = reader.bytes(count * 8)?.as_chunks().0.iter().copied().map(u64::from_le_bytes);

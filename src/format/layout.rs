@@ -6,7 +6,7 @@ use super::planes;
 
 /// How to read bytes as words.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Layout {
+pub struct WordLayout {
     pub width: usize,
     /// By how many bits those below the sign are rotated left.
     pub rotation: u32,
@@ -18,9 +18,9 @@ pub struct Layout {
 pub enum Choice {
     Raw,
     Zstd,
-    Planes(Layout),
+    Planes(WordLayout),
     /// The bytes repeat, which entropy does not show: try both and keep the smaller.
-    Either(Layout),
+    Either(WordLayout),
 }
 
 const WINDOW: usize = 256;
@@ -64,7 +64,7 @@ fn sample(content: &[u8]) -> [u8; SAMPLE] {
 }
 
 /// The layout whose planes cost least, and that cost in bits for each byte.
-fn best_layout(sample: &[u8]) -> (Layout, f32) {
+fn best_layout(sample: &[u8]) -> (WordLayout, f32) {
     // The width shows without any rotation, in how much the bytes of a word differ.
     let lanes = histograms(sample);
     let mut width = 1;
@@ -77,7 +77,7 @@ fn best_layout(sample: &[u8]) -> (Layout, f32) {
         }
     }
     let entropies = &plane_entropies(&lanes, width)[..width];
-    let mut best = (Layout { width, rotation: 0, phase: 0 }, cost(entropies.iter().copied()));
+    let mut best = (WordLayout { width, rotation: 0, phase: 0 }, cost(entropies.iter().copied()));
     let exponent_bits: &[u32] = match width {
         1 => &[],
         2 => &[8, 5],
@@ -95,7 +95,7 @@ fn best_layout(sample: &[u8]) -> (Layout, f32) {
             planes::split(&sample[phase..][..split.len()], width, rotation, split);
             let cost = cost(split.chunks_exact(words).map(entropy_of));
             if cost < best.1 - 0.03 {
-                best = (Layout { width, rotation, phase }, cost);
+                best = (WordLayout { width, rotation, phase }, cost);
             }
         }
     }

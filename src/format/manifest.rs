@@ -3,9 +3,9 @@
 use serde::{Deserialize, Serialize};
 
 use crate::digest::{Digest, FileHash};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, Setting};
 use crate::profile::Profile;
-use crate::text::shown;
+use crate::text::escaped;
 
 pub const MAX_ENTRIES: usize = 500_000;
 pub const MAX_PATH_BYTES: usize = 2048;
@@ -70,8 +70,10 @@ impl Manifest {
         let document = Document { schema: SCHEMA.into(), entries, profile };
         let json = serde_json_canonicalizer::to_vec(&document).expect("a manifest is plain data");
         if json.len() > MAX_MANIFEST_BYTES {
-            return Err(Error::invalid("the list of files is larger than 256 MiB")
-                .hint("leave some out with --exclude, or put them in an archive"));
+            return Err(Error::invalid("the list of files is larger than 256 MiB").adjust(
+                Setting::SourceTree,
+                "leave some out with --exclude, or put them in an archive",
+            ));
         }
         Ok(Self::of(Digest::of(&json), json, document))
     }
@@ -91,14 +93,14 @@ impl Manifest {
             // The digest holds, so these are the bytes that were written, by someone who knew more.
             other => {
                 let Versioned { schema } =
-                    serde_json::from_slice(&json).map_err(|error| refused(shown(error)))?;
+                    serde_json::from_slice(&json).map_err(|error| refused(escaped(error)))?;
                 let novelty = other
                     .err()
                     .filter(|_| schema == SCHEMA)
                     .map_or(schema, |error| error.to_string());
                 return Err(Error::too_new(format!(
                     "the manifest of {digest} ({})",
-                    shown(novelty)
+                    escaped(novelty)
                 )));
             }
         };
@@ -163,12 +165,12 @@ pub fn check_entries(entries: &[Entry]) -> Result<(), String> {
         return Err(format!("it has {} entries, not 1 to {MAX_ENTRIES}", entries.len()));
     }
     if let Some(pair) = entries.windows(2).find(|pair| pair[0].path >= pair[1].path) {
-        return Err(format!("{} is repeated or out of order", shown(&pair[1].path)));
+        return Err(format!("{} is repeated or out of order", escaped(&pair[1].path)));
     }
     let (mut total, mut steps_left) = (0u64, MAX_LINK_STEPS);
     for entry in entries {
         check_entry(entries, entry, &mut steps_left)
-            .map_err(|fault| format!("{} {fault}", shown(&entry.path)))?;
+            .map_err(|fault| format!("{} {fault}", escaped(&entry.path)))?;
         if let Node::File { size, .. } = entry.node {
             total = total.saturating_add(size);
         }

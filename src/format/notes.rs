@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::wire::{Magic, Reader, VERSION, Writer, malformed};
 use crate::error::{Error, Result};
 use crate::names::{Candidate, RefName};
-use crate::text::shown;
+use crate::text::escaped;
 
 pub const MAX_HEADER_BYTES: u64 = 64 << 10;
 pub const MAX_NOTE_BYTES: u64 = 64 << 20;
@@ -39,7 +39,7 @@ pub fn check_header(bytes: &[u8]) -> Result<()> {
         return Err(Error::too_new(format!("store format {}", header.version)));
     }
     match header.requires.first() {
-        Some(feature) => Err(Error::too_new(format!("the store feature '{}'", shown(feature)))),
+        Some(feature) => Err(Error::too_new(format!("the store feature '{}'", escaped(feature)))),
         None => Ok(()),
     }
 }

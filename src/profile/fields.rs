@@ -6,8 +6,8 @@ use std::str::FromStr;
 use super::document::{Item, Written};
 use super::{MAX_PROFILE_BYTES, Profile, Schema, encoding, json, yaml};
 use crate::digest::Digest;
-use crate::error::{Error, Result};
-use crate::text::shown;
+use crate::error::{Error, Result, Setting};
+use crate::text::escaped;
 
 const SCHEMA: &str = "onggi.profile.v1";
 const EXTRA_PREFIX: &str = "extra.";
@@ -143,9 +143,8 @@ fn build(fields: &Fields) -> Result<Profile> {
             [key] => format!("{key} is missing"),
             _ => format!("{} are missing", missing.join(", ")),
         };
-        return Err(
-            Error::invalid(cause).hint("give every key that `onggi profile template` shows")
-        );
+        return Err(Error::invalid(cause)
+            .adjust(Setting::Profile, "give every key that `onggi profile template` shows"));
     }
     let extra = fields.values().filter(|item| item.key.starts_with(EXTRA_PREFIX));
     Ok(Profile {
@@ -278,8 +277,8 @@ fn is_invisible(c: char) -> bool {
 
 fn clipped(text: &str) -> String {
     match text.char_indices().nth(80) {
-        Some((end, _)) => format!("{}…", shown(&text[..end])),
-        None => shown(text),
+        Some((end, _)) => format!("{}…", escaped(&text[..end])),
+        None => escaped(text),
     }
 }
 

@@ -6,14 +6,14 @@ use serde::de::{Deserializer as _, Error as _, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
 use super::document::{Item, Key, Written};
-use crate::error::{Error, Result};
-use crate::text::shown;
+use crate::error::{Error, Result, Setting};
+use crate::text::escaped;
 
 pub fn read(source: &str) -> Result<Vec<Item>> {
     let source = &relax(source);
     Object { source, is_top: true }.read(source).map_err(|error| {
-        Error::invalid(format!("the JSON is malformed: {}", shown(error)))
-            .hint("correct it, or start again from `onggi profile template`")
+        Error::invalid(format!("the JSON is malformed: {}", escaped(error)))
+            .adjust(Setting::Profile, "correct it, or start again from `onggi profile template`")
     })
 }
 

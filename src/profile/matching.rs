@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::Profile;
-use crate::text::shown;
+use crate::text::escaped;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Mismatch {
@@ -20,7 +20,7 @@ pub struct Mismatch {
 
 impl Mismatch {
     pub fn reason(&self) -> String {
-        format!("{} differs", shown(&self.field))
+        format!("{} differs", escaped(&self.field))
     }
 }
 

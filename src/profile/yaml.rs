@@ -10,8 +10,8 @@ use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, Visi
 use super::MAX_PROFILE_BYTES;
 use super::document::{Item, Key, Written};
 use super::fields::{EXTRA, KEYS};
-use crate::error::{Error, Result};
-use crate::text::shown;
+use crate::error::{Error, Result, Setting};
+use crate::text::escaped;
 
 /// The scanner takes time with the square of the depth.
 const MAX_BRACKETS: usize = 2000;
@@ -35,7 +35,10 @@ pub fn read(source: &str) -> Result<Vec<Item>> {
             }
             _ => {
                 return Err(Error::invalid("the profile is not a mapping of keys to values")
-                    .hint("write lines such as `device: rngd`; see `onggi profile template`"));
+                    .adjust(
+                        Setting::Profile,
+                        "write lines such as `device: rngd`; see `onggi profile template`",
+                    ));
             }
         }
     }
@@ -54,7 +57,7 @@ fn malformed(source: &str, error: &serde_yaml::Error) -> Error {
     let line = error.location().and_then(|at| source.lines().nth(at.line().checked_sub(1)?));
     let key = line.and_then(|line| line.split_once(':')).map(|(key, _)| key.trim());
     let near = key.filter(|key| KEYS.contains(key)).map(|key| format!(" at {key}"));
-    let cause = format!("the YAML is malformed{}: {}", near.unwrap_or_default(), shown(error));
+    let cause = format!("the YAML is malformed{}: {}", near.unwrap_or_default(), escaped(error));
     Error::invalid(cause).hint(match line {
         Some(line) if line.starts_with('\t') => "indent with spaces, not tabs",
         _ => "write one `key: value` on each line, and quote a value that has punctuation",

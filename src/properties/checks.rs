@@ -15,7 +15,7 @@ use crate::format::pack::{Head, MAX_STREAM_BYTES, NewPack, PackId, tables_len};
 use crate::format::receipt::{decode_header, encode_header};
 use crate::format::record::{RECIPE, Record, decode_manifest, encode_manifest, encode_section};
 use crate::format::wire::Writer;
-use crate::peer::wire::{AnswerReader, Item, Request};
+use crate::node::peer::wire::{AnswerReader, Item, Request};
 
 const SUM: usize = size_of::<Checksum>();
 

@@ -4,7 +4,7 @@ use std::sync::{Arc, LazyLock};
 
 use crate::digest::{Checksum, Digest, FileHash, Nonce, StreamId};
 use crate::format::codec::encode_frame;
-use crate::format::index::{IndexEntry, Origin, encode_index};
+use crate::format::index::{IndexEntry, PackOrigin, encode_index};
 use crate::format::keys::{IndexKey, Key, Label, LeaseKey, MarkKey, RecordKey, VersionId};
 use crate::format::manifest::{Entry, Manifest, Node};
 use crate::format::notes::{self, LeaseNote, MarkNote, Note, RefNote};
@@ -13,7 +13,7 @@ use crate::format::receipt::{self, Clock, Identity};
 use crate::format::recipe::{Extent, FileRecipe, Recipe, Stream};
 use crate::format::record::Record;
 use crate::format::span::{SPAN_BYTES, merge_spans};
-use crate::peer::wire::{ABSENT, PRESENT, Request, WAIT};
+use crate::node::peer::wire::{ABSENT, PRESENT, Request, WAIT};
 
 const NONCE: Nonce = Nonce([0xa7; 16]);
 const SPANS: [[u8; 32]; 3] = [[1; 32], [2; 32], [3; 32]];
@@ -95,7 +95,7 @@ pub fn frame() -> Vec<Vec<u8>> {
 pub fn index() -> Vec<Vec<u8>> {
     let entry = |n: u8| {
         let NewPack { head, chunks, .. } = sample_pack(n);
-        IndexEntry::sample(&head, NONCE, &chunks, Origin { batch: 5, ordinal: n.into() })
+        IndexEntry::sample(&head, NONCE, &chunks, PackOrigin { batch: 5, ordinal: n.into() })
     };
     vec![unsealed(&encode_index(&[entry(1), entry(200)]))]
 }

@@ -10,16 +10,17 @@ use parking_lot::Mutex;
 use tempfile::TempDir;
 
 use super::bucket::{Bucket, Link};
-use crate::backend::Client;
-use crate::context::{Context, Ctx};
 use crate::digest::Digest;
 use crate::error::{Error, Kind, Result};
-use crate::fetch::Sources;
 use crate::names::{Artifact, Candidate, RefName};
-use crate::prepare::{self, Delivery, Request};
-use crate::store::Store;
-use crate::tree::{ScanOptions, SourceTree, scan};
-use crate::{copy, destination, gc, profile, push};
+use crate::node::destination::PublishOptions;
+use crate::ops::deliver::DeliveryOptions;
+use crate::ops::select::Query;
+use crate::ops::{copy, gc, prepare, push, refs};
+use crate::profile;
+use crate::runtime::{CLEANUP_TIMEOUT, Operation, Runtime};
+use crate::store::StoreHandle;
+use crate::tree::ScanOptions;
 
 /// The pieces that each tree is made of. They overlap, so that packs are shared and partly dead.
 const TREES: [&[u8]; 5] = [&[0, 1, 2], &[0, 3], &[1, 4], &[4, 5], &[0, 1, 2, 3, 4, 5, 6, 7, 8, 9]];
@@ -53,7 +54,7 @@ pub type Promise = Option<(Ref, Option<Digest>)>;
 
 pub struct Fixtures {
     folder: TempDir,
-    trees: Vec<Arc<SourceTree>>,
+    trees: Vec<PathBuf>,
     pub digests: Vec<Digest>,
     archive: Arc<Mutex<Bucket>>,
     /// Stores to start from: `a` and `b` name the first two trees and the third is garbage; and the
@@ -70,9 +71,8 @@ fn files_of(tree: usize) -> BTreeMap<PathBuf, Vec<u8>> {
     TREES[tree].iter().map(|&piece| (piece.to_string().into(), content(piece))).collect()
 }
 
-async fn direct(bucket: &Arc<Mutex<Bucket>>, ctx: &Ctx) -> Arc<Store> {
-    let client = Client::new(Arc::new(Link::Direct(bucket.clone())), ctx.clone());
-    Store::open_or_create(client).await.unwrap()
+fn direct(bucket: &Arc<Mutex<Bucket>>) -> StoreHandle {
+    StoreHandle::over(Arc::new(Link::Direct(bucket.clone())), None)
 }
 
 impl Fixtures {
@@ -84,32 +84,32 @@ impl Fixtures {
             for (path, content) in files_of(number) {
                 fs::write(root.join(path), content).unwrap();
             }
-            let options = ScanOptions { normalize_modes: true, ..ScanOptions::default() };
-            Arc::new(scan(&root, &options).unwrap())
+            root
         };
         let trees = (0..TREE_COUNT).map(tree).collect();
         let archive = Arc::new(Mutex::new(Bucket::new()));
         let mut fixtures = Self { folder, trees, digests: Vec::new(), archive, starts: Vec::new() };
 
-        let ctx = Context::seeded(u64::MAX);
-        let store = direct(&fixtures.archive, &ctx).await;
+        let runtime = Runtime::seeded(u64::MAX);
+        let (scope, store) = (runtime.begin(), direct(&fixtures.archive));
         // The largest first, so that a copy from here has larger packs than a push would make.
         let names = [Some("b"), Some("c"), Some("a"), None, None];
         for (tree, name) in names.into_iter().enumerate().rev() {
-            let digest = fixtures.push(&store, tree, name).await.unwrap();
+            let digest = fixtures.push(scope.op(), &store, tree, name).await.unwrap();
             fixtures.digests.insert(0, digest);
         }
-        ctx.finish().await;
+        scope.finish(CLEANUP_TIMEOUT).await;
 
         let bucket = Arc::new(Mutex::new(Bucket::new()));
-        let store = direct(&bucket, &ctx).await;
+        let store = direct(&bucket);
         let pushes = [(0, Some("a")), (1, Some("b")), (2, None)];
         let pushes = pushes.map(|(tree, name)| Command::Push(tree, name));
         for commands in [&pushes[..], &[Command::Remove("a")]] {
+            let scope = runtime.begin();
             for &command in commands {
-                fixtures.run(command, &store).await.unwrap();
+                fixtures.run(command, scope.op(), &store).await.unwrap();
             }
-            ctx.finish().await;
+            scope.finish(CLEANUP_TIMEOUT).await;
             fixtures.starts.push(bucket.lock().clone());
         }
         fixtures
@@ -123,69 +123,94 @@ impl Fixtures {
         }
     }
 
-    pub async fn run(&self, command: Command, store: &Arc<Store>) -> Result<Promise> {
+    pub async fn run(
+        &self,
+        command: Command,
+        op: &Operation,
+        store: &StoreHandle,
+    ) -> Result<Promise> {
         match command {
             Command::Push(tree, to) => {
-                let digest = self.push(store, tree, to).await?;
+                let digest = self.push(op, store, tree, to).await?;
                 Ok(to.map(|to| (to, Some(digest))))
             }
             Command::Tag(target, to) => {
                 let Candidate::Named(artifact) = self.candidate(target) else { unreachable!() };
-                Ok(Some((to, Some(store.tag(&artifact, &name(to)).await?))))
+                Ok(Some((to, Some(refs::tag(op, store, &artifact, &name(to)).await?.manifest))))
             }
             Command::Remove(gone) => {
-                store.remove_refs(&[name(gone)]).await.map(|_| Some((gone, None)))
+                refs::remove(op, store, &[name(gone)]).await.map(|_| Some((gone, None)))
             }
             Command::CopyIn(which) => {
-                let from = direct(&self.archive, store.ctx()).await;
+                let from = direct(&self.archive);
                 let copied =
-                    copy::copy(&from, store, &[self.candidate(Target::Ref(which))]).await?;
+                    copy::copy(op, &from, store, &[self.candidate(Target::Ref(which))]).await?;
                 Ok(Some((which, Some(copied[0].manifest))))
             }
             Command::CopyOut(target) => {
-                let to = direct(&Arc::new(Mutex::new(Bucket::new())), store.ctx()).await;
-                for copied in copy::copy(store, &to, &[self.candidate(target)]).await? {
+                let to = direct(&Arc::new(Mutex::new(Bucket::new())));
+                for copied in copy::copy(op, store, &to, &[self.candidate(target)]).await? {
                     let candidate = Artifact::Digest(copied.manifest).into();
-                    self.prepare(&to, candidate).await.expect("a copy is whole");
+                    self.prepare(op, &to, candidate).await.expect("a copy is whole");
                 }
                 Ok(None)
             }
             Command::Prepare(target) => {
-                self.prepare(store, self.candidate(target)).await.map(|()| None)
+                self.prepare(op, store, self.candidate(target)).await.map(|()| None)
             }
             Command::Collect(grace) => {
-                gc::collect(store, &gc::Options { grace, dry_run: false }).await.map(|_| None)
+                gc::collect(op, store, &gc::GcOptions { grace, dry_run: false }).await.map(|_| None)
             }
         }
     }
 
-    async fn push(&self, store: &Arc<Store>, tree: usize, to: Option<Ref>) -> Result<Digest> {
-        let (refs, profile) = (to.into_iter().map(name).collect(), Some(profile::sample()));
-        push::push(store, self.trees[tree].clone(), &push::Options { refs, profile, repair: false })
-            .await
+    async fn push(
+        &self,
+        op: &Operation,
+        store: &StoreHandle,
+        tree: usize,
+        to: Option<Ref>,
+    ) -> Result<Digest> {
+        let options = push::PushOptions {
+            scan: ScanOptions { normalize_modes: true, ..ScanOptions::default() },
+            refs: to.into_iter().map(name).collect(),
+            profile: Some(profile::sample()),
+            ..push::PushOptions::default()
+        };
+        Ok(push::push(op, store, &self.trees[tree], &options).await?.manifest)
     }
 
     /// Panics if it delivers a wrong tree, or leaves one behind when it fails.
-    async fn prepare(&self, store: &Arc<Store>, candidate: Candidate) -> Result<()> {
-        let candidates = vec![candidate];
-        let open = std::future::ready(Ok(store.clone()));
-        let sources = Sources::new(store.ctx(), open, Some(candidates.clone()), None, None);
-        let request = Request { profile: profile::sample(), allow_padding: false };
-        let selection = prepare::select(&sources, &request, &candidates).await?;
-        if let Some(rejected) = selection.rejected.first() {
-            return Err(Error::new(Kind::Corrupt, format!("{rejected:?}")));
-        }
-        let digest = selection.manifest.expect("every candidate matches");
-
+    async fn prepare(
+        &self,
+        op: &Operation,
+        store: &StoreHandle,
+        candidate: Candidate,
+    ) -> Result<()> {
         let parent = tempfile::tempdir_in(&self.folder).unwrap();
         let dest = parent.path().join("dest");
-        let destination =
-            destination::Options { replace: false, sync: false, lock_timeout: Duration::ZERO };
-        let delivery = Delivery { destination, base_dir: None };
-        let delivered = prepare::deliver(&sources, digest, &dest, &delivery).await;
-        let tree = self.digests.iter().position(|&known| known == digest).unwrap();
-        assert_eq!(read_files(&dest), delivered.is_ok().then(|| files_of(tree)));
-        delivered.map(drop)
+        let query = Query::new(vec![candidate], profile::sample());
+        let options = DeliveryOptions::default();
+        let options = DeliveryOptions {
+            destination: PublishOptions { sync: false, ..options.destination },
+            ..options
+        };
+        let mut rejection = None;
+        let delivered =
+            prepare::prepare(op, &store.clone().into(), &query, &dest, &options, |it| {
+                rejection = it.rejected.first().cloned();
+            })
+            .await;
+        let tree_of = |digest| self.digests.iter().position(|&known| known == digest).unwrap();
+        assert_eq!(
+            read_files(&dest),
+            delivered.as_ref().ok().map(|it| files_of(tree_of(it.manifest)))
+        );
+        // Every candidate matches, so one that is rejected could not be read.
+        match rejection {
+            Some(rejected) => Err(Error::new(Kind::Corrupt, format!("{rejected:?}"))),
+            None => delivered.map(drop),
+        }
     }
 }
 

@@ -9,16 +9,15 @@ use tokio::time::{Instant, sleep};
 
 use super::bucket::{Call, Link, long_ago};
 use super::commands::{Command, Fixtures};
-use crate::backend::Client;
-use crate::context::Context;
 use crate::format::keys::{self, Key, LeaseKey};
-use crate::gc::{Options, collect};
-use crate::store::Store;
+use crate::ops::gc::{GcOptions, collect};
+use crate::runtime::Operation;
+use crate::store::{Store, StoreHandle};
 
 const MINUTE: Duration = Duration::from_secs(60);
 
 /// A store whose clock runs with the runtime's, and in which the ref `a` has just been removed.
-async fn store_after(take_lease: impl AsyncFnOnce(&Store)) -> Arc<Store> {
+async fn store_after(take_lease: impl AsyncFnOnce(&Store)) -> StoreHandle {
     let fixtures = Fixtures::new().await;
     let (mut bucket, began) = (fixtures.starts[0].clone(), Instant::now());
     let (calls, mut incoming) = mpsc::unbounded_channel();
@@ -27,17 +26,21 @@ async fn store_after(take_lease: impl AsyncFnOnce(&Store)) -> Arc<Store> {
             let _ = reply.send(Ok(bucket.serve(&request, long_ago() + began.elapsed())));
         }
     });
-    let client = Client::new(Arc::new(Link::Scheduled(0, calls)), Context::seeded(1));
-    let store = Store::open(client).await.unwrap();
+    let store = StoreHandle::over(Arc::new(Link::Scheduled(0, calls)), None);
+    let op = Operation::seeded(1);
     sleep(MINUTE).await;
     removed(&store).await;
-    take_lease(&store).await;
-    fixtures.run(Command::Remove("a"), &store).await.unwrap();
+    take_lease(&store.open(&op).await.unwrap()).await;
+    fixtures.run(Command::Remove("a"), &op, &store).await.unwrap();
     store
 }
 
-async fn removed(store: &Arc<Store>) -> usize {
-    collect(store, &Options { grace: Duration::ZERO, dry_run: false }).await.unwrap().removed.len()
+async fn removed(store: &StoreHandle) -> usize {
+    collect(&Operation::seeded(2), store, &GcOptions { grace: Duration::ZERO, dry_run: false })
+        .await
+        .unwrap()
+        .removed
+        .len()
 }
 
 #[tokio::test(start_paused = true)]
@@ -52,13 +55,16 @@ async fn a_lease_holds_for_as_long_as_it_is_renewed() {
     assert_eq!(removed(&store).await, 0);
     sleep(2 * MINUTE).await;
     assert_eq!(removed(&store).await, 1);
-    assert_eq!(store.client().list(keys::LEASES).await.unwrap(), []);
+    assert_eq!(
+        store.open(&Operation::seeded(3)).await.unwrap().client().list(keys::LEASES).await.unwrap(),
+        []
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_lease_that_cannot_be_read_holds_everything_for_an_hour() {
     let store = store_after(async |store| {
-        let key = LeaseKey(store.ctx().nonce()).key();
+        let key = LeaseKey(store.op().nonce()).key();
         store.client().put(&key, b"damaged".to_vec().into()).await.unwrap();
     })
     .await;

@@ -1,18 +1,18 @@
 //! A seeded simulation of writers, readers and collectors on one faulty store. docs/gc.md says what
 //! it covers and how to run more of it.
 
+mod actors;
 mod bucket;
-mod cast;
 mod commands;
+mod faults;
 mod leases;
 mod oracle;
 mod schedule;
-mod weather;
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use self::cast::Theme;
+use self::actors::Theme;
 use self::commands::Fixtures;
 use self::oracle::Violation;
 use self::schedule::{Played, Tally, play, theme_of};

@@ -12,15 +12,14 @@ use rand::{RngExt, SeedableRng};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep};
 
+use super::actors::{Actor, Stop, THEMES, Theme, actors, is_one_of, pick};
 use super::bucket::{Bucket, Call, Link, Reply, Request};
-use super::cast::{Actor, Stop, THEMES, Theme, cast, is_one_of, pick};
 use super::commands::{Command, Fixtures, Promise, Target};
+use super::faults::{Fault, FaultModel};
 use super::oracle::{Oracle, Violation};
-use super::weather::{Fault, Weather};
-use crate::backend::Client;
-use crate::context::Context;
 use crate::error::{Error, Kind, Result};
-use crate::store::{Step, Store};
+use crate::runtime::Runtime;
+use crate::store::{Step, StoreHandle};
 
 const MOST_STEPS: usize = 50_000;
 const STOP_CHANCE: f64 = 0.85;
@@ -69,7 +68,7 @@ struct Schedule {
     fixtures: Arc<Fixtures>,
     omitted: Option<Step>,
     random: StdRng,
-    weather: Weather,
+    faults: FaultModel,
     bucket: Bucket,
     oracle: Oracle,
     actors: Vec<Actor>,
@@ -89,14 +88,14 @@ pub fn theme_of(seed: u64) -> Theme {
 
 pub async fn play(fixtures: Arc<Fixtures>, seed: u64, omitted: Option<Step>) -> Played {
     let mut random = StdRng::seed_from_u64(seed);
-    let (actors, start) = cast(theme_of(seed), &mut random);
+    let (actors, start) = actors(theme_of(seed), &mut random);
     let mut bucket = fixtures.starts[start].clone();
     bucket.page_size = pick(&mut random, &[1, 3, 1000, 1000, 1000]);
     bucket.is_scrambled = random.random_bool(0.5);
     let mut schedule = Schedule {
         fixtures,
         omitted,
-        weather: Weather::new(&mut random),
+        faults: FaultModel::new(&mut random),
         random,
         oracle: Oracle::new(&bucket),
         bucket,
@@ -120,7 +119,7 @@ impl Schedule {
     async fn run(&mut self) -> Result<(), Violation> {
         for _ in 0..MOST_STEPS {
             // Time is paused, and moves on only once every task is waiting.
-            sleep(self.weather.tick).await;
+            sleep(self.faults.tick).await;
             self.take_in()?;
             let ready: Vec<_> = (0..=self.actors.len()).filter(|&it| self.is_ready(it)).collect();
             if ready.is_empty() && self.processes.iter().all(|process| process.has_exited) {
@@ -141,7 +140,7 @@ impl Schedule {
 
     /// On an idle store one collection does it all, a second does nothing, and every ref delivers.
     async fn settle(&mut self) -> Result<(), Violation> {
-        self.weather.clear();
+        self.faults.clear();
         self.bucket.page_size = 1000;
         let collect = Command::Collect(Duration::ZERO);
         self.run_alone(vec![collect]).await?;
@@ -223,7 +222,7 @@ impl Schedule {
             Stop::Before(calls) => is_one_of(calls, &call.request) && !follows(calls),
             Stop::After(calls) => follows(calls),
         });
-        self.random.random_bool(if is_stop { STOP_CHANCE } else { self.weather.restlessness })
+        self.random.random_bool(if is_stop { STOP_CHANCE } else { self.faults.restlessness })
     }
 
     /// Gives the turn to another actor, if there is one, and lets it take a step.
@@ -233,8 +232,8 @@ impl Schedule {
         }
         self.turn = (!ready.is_empty()).then(|| pick(&mut self.random, &ready));
         let Some(actor) = self.turn else { return Ok(()) };
-        sleep(self.weather.lull).await;
-        if let Some(seconds) = self.weather.jump(&mut self.random) {
+        sleep(self.faults.lull).await;
+        if let Some(seconds) = self.faults.jump(&mut self.random) {
             self.trace.push(format!("the clock jumps by {seconds} s"));
             self.count("clock jumps".into());
             if seconds < -60 {
@@ -256,15 +255,11 @@ impl Schedule {
         let (process, command) = (self.processes.len(), self.actors[actor].commands.remove(0));
         self.trace.push(format!("{process}: {command:?}"));
         self.oracle.began(process);
-        let ctx = Context::seeded(self.random.random());
+        let scope = Runtime::seeded(self.random.random()).begin();
         let link = Link::Scheduled(process, self.calls.0.clone());
-        let client = Client::new(Arc::new(link), ctx.clone());
-        let (fixtures, omitted) = (self.fixtures.clone(), self.omitted);
-        let (work, cancel) = abortable(async move {
-            let store = Store::open(client).await?;
-            store.omit(omitted);
-            fixtures.run(command, &store).await
-        });
+        let store = StoreHandle::over(Arc::new(link), self.omitted);
+        let (fixtures, op) = (self.fixtures.clone(), scope.op().clone());
+        let (work, cancel) = abortable(async move { fixtures.run(command, &op, &store).await });
         let events = self.events.0.clone();
         tokio::task::spawn_local(async move {
             match AssertUnwindSafe(work).catch_unwind().await {
@@ -272,7 +267,8 @@ impl Schedule {
                 Ok(Err(_cancelled)) => {}
                 Err(_panic) => drop(events.send(Event::Panicked(process))),
             }
-            ctx.finish().await;
+            // No timeout, so that every call of the clean-up gets its turn.
+            scope.finish(Duration::MAX).await;
             let _ = events.send(Event::Exited(process));
         });
         let (is_killed, has_exited, last_served) = (false, false, None);
@@ -285,7 +281,7 @@ impl Schedule {
         let (process, is_awaited) = (*process, self.pending[at].is_awaited());
         let weak_spot = self.actors[self.processes[process].actor].weak_spot;
         let is_weak = weak_spot.is_some_and(|calls| is_one_of(calls, request));
-        let fault = self.weather.fault(&mut self.random, request, is_weak).filter(|_| is_awaited);
+        let fault = self.faults.fault(&mut self.random, request, is_weak).filter(|_| is_awaited);
         let (verb, key) = request.verb_and_key();
         let note = match fault {
             Some(fault) => format!(" {fault:?}"),
@@ -316,7 +312,7 @@ impl Schedule {
             Some(Fault::LandsAfterGivingUp) => answer(&mut self.pending[at], Err(failure)),
             Some(Fault::LostReply) | None => {
                 let mut call = self.pending.remove(at);
-                let time = self.weather.time_for(&call.request, call.sent);
+                let time = self.faults.time_for(&call.request, call.sent);
                 let reply = self.bucket.serve(&call.request, time);
                 let is_acknowledged = is_awaited && fault.is_none();
                 answer(&mut call, fault.map_or(Ok(reply), |_| Err(failure.transient())));

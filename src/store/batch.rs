@@ -11,11 +11,11 @@ use tokio::sync::Notify;
 
 use super::Store;
 use crate::backend::Body;
-use crate::context::Task;
 use crate::error::Result;
-use crate::format::index::{IndexEntry, MAX_INDEX_BYTES, Origin, decode_index, encode_index};
+use crate::format::index::{IndexEntry, MAX_INDEX_BYTES, PackOrigin, decode_index, encode_index};
 use crate::format::keys::{IndexKey, Key};
 use crate::format::pack::{NewPack, PackId, PackRef};
+use crate::runtime::Task;
 
 const PUBLISH_EVERY: Duration = Duration::from_millis(200);
 /// A batch keeps replacing its index object with a longer one until it is this large.
@@ -71,7 +71,7 @@ impl Store {
             open: OpenIndex { is_published: true, ..OpenIndex::default() }.into(),
         });
         let (in_background, at_finish) = (index.clone(), index.clone());
-        self.ctx().at_finish(async move { at_finish.publish().await });
+        self.op().on_cleanup(async move { at_finish.publish().await });
         let publisher = Task::spawn(async move {
             loop {
                 in_background.wake.notified().await;
@@ -80,7 +80,7 @@ impl Store {
             }
         });
         let id = u64::from_le_bytes(std::array::from_fn({
-            let nonce = self.ctx().nonce();
+            let nonce = self.op().nonce();
             move |i| nonce.0[i]
         }));
         Batch { id, next_ordinal: 0.into(), index, _publisher: publisher }
@@ -111,18 +111,18 @@ impl Store {
 
 impl Batch {
     /// The place of the next pack. Take it in the order of the content, whatever lands first.
-    pub fn next_origin(&self) -> Origin {
-        Origin { batch: self.id, ordinal: self.next_ordinal.fetch_add(1, Relaxed) }
+    pub fn next_origin(&self) -> PackOrigin {
+        PackOrigin { batch: self.id, ordinal: self.next_ordinal.fetch_add(1, Relaxed) }
     }
 
-    pub async fn put(&self, pack: NewPack, origin: Origin) -> Result<(PackRef, IndexEntry)> {
+    pub async fn put(&self, pack: NewPack, origin: PackOrigin) -> Result<(PackRef, IndexEntry)> {
         let store = &self.index.store;
         let NewPack { head, chunks, parts } = pack;
         let key = |nonce| PackId { stream: head.stream, nonce }.key();
         let nonce = store.client.put_new(key, Body(parts)).await?;
         let (stored, entry) =
             (head.pack_ref(nonce), IndexEntry::sample(&head, nonce, &chunks, origin));
-        store.ctx().traffic.written.add(stored.size.into());
+        store.op().traffic().written.add(stored.size.into());
         self.index.landed.lock().push(entry.clone());
         self.index.wake.notify_one();
         Ok((stored, entry))

@@ -10,7 +10,7 @@ use futures::{StreamExt, TryStreamExt};
 
 use super::{Marks, Step, Store};
 use crate::digest::Digest;
-use crate::error::{Error, Kind, Result};
+use crate::error::{Error, Kind, Result, Setting};
 use crate::format::keys::{Key, Label, MAX_SEQUENCE, RecordKey, VersionId};
 use crate::format::notes::{Note, RefNote};
 use crate::format::pack::PackRef;
@@ -23,7 +23,7 @@ const PACKS_REWRITTEN_AT_ONCE: usize = 3;
 
 #[must_use]
 #[derive(Debug)]
-pub enum Outcome {
+pub enum CommitOutcome {
     Committed,
     /// A pack that the record needs is gone or damaged. Get its bytes anew and commit again.
     Lost(Error),
@@ -39,7 +39,7 @@ impl Store {
         mut record: Arc<Record>,
         mut stored: Option<RecordKey>,
         refs: &[RefName],
-    ) -> Result<Outcome> {
+    ) -> Result<CommitOutcome> {
         let mut pending: BTreeSet<RefName> = refs.iter().cloned().collect();
         // Without a ref, only the age of a record holds the artifact, so it must be a new one.
         stored = stored.filter(|_| !refs.is_empty());
@@ -65,18 +65,18 @@ impl Store {
             if missing.is_empty() && marked.is_empty() && has_record && !marks.names(&key.key()) {
                 pending = self.seal(entries, &marks).await?;
                 if pending.is_empty() {
-                    return Ok(Outcome::Committed);
+                    return Ok(CommitOutcome::Committed);
                 }
                 continue;
             }
             self.withdraw(entries).await;
             if let Some(pack) = missing.first() {
                 let cause = format!("{} is missing or cut short", pack.id.key());
-                return Ok(Outcome::Lost(Error::corrupt(cause)));
+                return Ok(CommitOutcome::Lost(Error::corrupt(cause)));
             }
             match self.with_packs_rewritten(&record, marked).await {
                 Ok(rewritten) => record = Arc::new(rewritten),
-                Err(error) if error.is_damage() => return Ok(Outcome::Lost(error)),
+                Err(error) if error.is_damage() => return Ok(CommitOutcome::Lost(error)),
                 Err(error) => return Err(error),
             }
         }
@@ -91,11 +91,13 @@ impl Store {
         for _ in 0..MOST_ROUNDS {
             let whole = self.whole_record(digest, &self.marks().await?).await?;
             match self.commit(whole.record, Some(whole.key), std::slice::from_ref(name)).await? {
-                Outcome::Committed => return Ok(digest),
-                Outcome::Lost(error) => lost = error,
+                CommitOutcome::Committed => return Ok(digest),
+                CommitOutcome::Lost(error) => lost = error,
             }
         }
-        Err(lost.about(format!("{digest} is damaged")).hint(super::REPAIR_HINT))
+        Err(lost
+            .about(format!("{digest} is damaged"))
+            .adjust(Setting::Artifact, super::REPAIR_HINT))
     }
 
     /// Removes refs, all of which must exist, and says what each named.
@@ -196,5 +198,5 @@ impl Store {
 
 fn outrun() -> Error {
     Error::new(Kind::Busy, "gc kept collecting what was being written")
-        .hint("try again, and give gc a longer --grace")
+        .adjust(Setting::Grace, "try again, and give gc a longer --grace")
 }

@@ -4,19 +4,21 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, UNIX_EPOCH};
 
+use futures::FutureExt;
+
 use super::{Step, Store};
-use crate::backend::Client;
-use crate::context::Task;
+use crate::backend::{Body, Client};
 use crate::error::{Kind, Result};
 use crate::format::keys::{Key, LeaseKey};
 use crate::format::notes::{LeaseNote, Note};
 use crate::names::Candidate;
+use crate::runtime::Task;
 
 const LIVE_SECONDS: u32 = 120;
 const PROBE_REPAYS_FROM: u64 = 32 << 20;
 const RENEW_EVERY: Duration = Duration::from_secs(30);
 
-/// Renewed until it is dropped, and deleted by [`Self::release`] or when the run finishes.
+/// Renewed until it is dropped, and deleted by [`Self::release`] or when the operation ends.
 #[must_use]
 pub struct Lease {
     object: Arc<LeaseObject>,
@@ -40,20 +42,23 @@ impl Store {
     pub async fn lease_to_upload(&self, holds: Vec<Candidate>, bytes: u64) -> Result<Lease> {
         let object = Arc::new(LeaseObject {
             client: self.client.clone(),
-            key: LeaseKey(self.ctx().nonce()).key(),
+            key: LeaseKey(self.op().nonce()).key(),
             may_exist: self.performs(Step::TakeLease).into(),
         });
         if !object.may_exist.load(Relaxed) {
             return Ok(Lease { object, _renewal: None });
         }
-        let leftover = object.clone();
-        self.ctx().at_finish(async move { leftover.delete().await });
-
         let note = LeaseNote { seconds: LIVE_SECONDS, began: None, holds };
-        if bytes >= PROBE_REPAYS_FROM {
-            self.client.probe(&object.key, note.encode().into()).await;
-        }
-        match self.client.put(&object.key, note.encode().into()).await {
+        let first_write = object.clone().create(note.encode().into(), bytes).boxed().shared();
+        let (leftover, unanswered) = (object.clone(), first_write.clone());
+        self.op().on_cleanup(async move {
+            // Cancelled while the write was under way, which may land after a deletion.
+            if unanswered.peek().is_none() {
+                let _ = futures::join!(unanswered, leftover.client.delete(&leftover.key));
+            }
+            leftover.delete().await;
+        });
+        match first_write.await {
             Ok(()) => Ok(Lease { _renewal: Some(Task::spawn(object.clone().renew(note))), object }),
             Err(error) if matches!(error.kind, Kind::Denied | Kind::NoSpace) => {
                 tracing::debug!("going on without a lease: {}", error.cause);
@@ -73,6 +78,13 @@ impl Lease {
 }
 
 impl LeaseObject {
+    async fn create(self: Arc<Self>, note: Body, upload_bytes: u64) -> Result<()> {
+        if upload_bytes >= PROBE_REPAYS_FROM {
+            self.client.probe(&self.key, note.clone()).await;
+        }
+        self.client.put(&self.key, note).await
+    }
+
     async fn renew(self: Arc<Self>, mut note: LeaseNote) {
         loop {
             tokio::time::sleep(RENEW_EVERY).await;

@@ -23,18 +23,22 @@ pub const PACK_BYTES_AT_ONCE: u64 = 96 << 20;
 
 /// All that a pack says about itself.
 #[derive(Clone, Debug)]
-pub struct Tables {
+pub struct PackTables {
     pub head: Head,
     pub chunks: Vec<Chunk>,
 }
 
-/// Groups frames into runs that are each worth one request. Up to `spare` bytes go to reading
+/// Groups frames into runs that are each worth one request. Up to `gap_budget` bytes go to reading
 /// through wider gaps, the narrowest first.
-pub fn coalesce<T>(items: Vec<T>, spare: u64, frame: impl Fn(&T) -> &PackedFrame) -> Vec<Vec<T>> {
+pub fn coalesce<T>(
+    items: Vec<T>,
+    gap_budget: u64,
+    frame: impl Fn(&T) -> &PackedFrame,
+) -> Vec<Vec<T>> {
     let between = |[before, after]: &[T; 2]| {
         frame(after).stored_range().start.checked_sub(frame(before).stored_range().end)
     };
-    let gap = widest_affordable(items.array_windows().filter_map(between).collect(), spare);
+    let gap = widest_affordable(items.array_windows().filter_map(between).collect(), gap_budget);
     let mut runs: Vec<Vec<T>> = Vec::new();
     let mut end = 0;
     for item in items {
@@ -48,12 +52,12 @@ pub fn coalesce<T>(items: Vec<T>, spare: u64, frame: impl Fn(&T) -> &PackedFrame
     runs
 }
 
-fn widest_affordable(mut gaps: Vec<u64>, mut spare: u64) -> u64 {
+fn widest_affordable(mut gaps: Vec<u64>, mut gap_budget: u64) -> u64 {
     gaps.retain(|gap| (BRIDGED_GAP + 1..=WIDEST_BRIDGED_GAP).contains(gap));
     gaps.sort_unstable();
     for gap in gaps {
-        let Some(left) = spare.checked_sub(gap) else { return gap - 1 };
-        spare = left;
+        let Some(left) = gap_budget.checked_sub(gap) else { return gap - 1 };
+        gap_budget = left;
     }
     WIDEST_BRIDGED_GAP
 }
@@ -81,7 +85,7 @@ impl Store {
     }
 
     /// Both tables of a pack, in one request if `likely_len` covers them.
-    pub async fn tables(&self, pack: PackId, likely_len: Option<u32>) -> Result<Tables> {
+    pub async fn tables(&self, pack: PackId, likely_len: Option<u32>) -> Result<PackTables> {
         let about = |error: Error| error.about(pack.key());
         let mut start = self.pack_start(pack, likely_len.unwrap_or(USUAL_TABLES_LEN)).await?;
         let len = pack::tables_len(&start).map_err(about)?;
@@ -92,11 +96,11 @@ impl Store {
         if head.stream != pack.stream {
             return Err(about(Error::corrupt("it holds another stream")));
         }
-        Ok(Tables { chunks: head.chunks(&start).map_err(about)?, head })
+        Ok(PackTables { chunks: head.chunks(&start).map_err(about)?, head })
     }
 
     /// Both tables of a pack that a recipe pins.
-    pub async fn pinned_tables(&self, pack: &PackRef) -> Result<Tables> {
+    pub async fn pinned_tables(&self, pack: &PackRef) -> Result<PackTables> {
         let tables = self.tables(pack.id, None).await?;
         if tables.head.pack_ref(pack.id.nonce) != *pack {
             let cause = format!("{} is not the pack that the recipe names", pack.id.key());
@@ -132,17 +136,18 @@ impl Store {
         frames: Vec<PackedFrame>,
     ) -> Result<Vec<(Frame, Bytes)>> {
         let check = |(PackedFrame { frame, .. }, stored): (PackedFrame, Bytes)| {
-            self.ctx().cpu.run(move || match frame.matches(&stored) {
+            self.op().cpu().run(move || match frame.matches(&stored) {
                 true => Ok((frame, stored)),
                 false => Err(damaged_frame(pack)),
             })
         };
+        let _slot = self.op().budgets().transfer().await;
         self.read_frames(pack, frames).and_then(check).try_collect().await
     }
 
     /// A whole pack, checked, in the form in which it can be stored again.
     pub async fn read_pack(self: &Arc<Self>, pack: PackId) -> Result<NewPack> {
-        let Tables { head, chunks } = self.tables(pack, None).await?;
+        let PackTables { head, chunks } = self.tables(pack, None).await?;
         Ok(NewPack::new(head.stream, self.checked_frames(pack, head.frames).await?, chunks))
     }
 }
@@ -177,20 +182,21 @@ mod tests {
     use super::*;
 
     /// The requests for small frames with these gaps between them. All sizes are in KiB.
-    fn requests(gaps: &[u32], spare: u64) -> usize {
+    fn requests(gaps: &[u32], gap_budget: u64) -> usize {
         let (frame, mut position) = (Frame::of(0, 1, &[0; 1 << 10]), 0);
         let after = |gap: &u32| {
             position += (1 + gap) << 10;
             PackedFrame { frame, position }
         };
-        coalesce([0].iter().chain(gaps).map(after).collect(), spare << 10, |packed| packed).len()
+        coalesce([0].iter().chain(gaps).map(after).collect(), gap_budget << 10, |packed| packed)
+            .len()
     }
 
     #[test]
     fn wider_gaps_are_read_through_only_as_far_as_spare_bytes_allow() {
         let gaps = [100, 32, 257, 40, 0, 60];
         assert_eq!(
-            [0, 39, 40, 199, 200, 9999].map(|spare| requests(&gaps, spare)),
+            [0, 39, 40, 199, 200, 9999].map(|gap_budget| requests(&gaps, gap_budget)),
             [5, 5, 4, 3, 2, 2]
         );
     }

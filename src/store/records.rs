@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::{Listed, Marks, Step, Store};
 use crate::digest::Digest;
-use crate::error::{Error, Kind, Result};
+use crate::error::{Error, Kind, Result, Setting};
 use crate::format::keys::{self, Key, RecordKey};
 use crate::format::manifest::Manifest;
 use crate::format::pack::PackRef;
@@ -79,7 +79,7 @@ impl RecordSearch {
         let digest = self.digest;
         match self.damage.clone() {
             Some(error) if error.kind == Kind::Corrupt => {
-                error.about(format!("{digest} is damaged")).hint(REPAIR_HINT)
+                error.about(format!("{digest} is damaged")).adjust(Setting::Artifact, REPAIR_HINT)
             }
             Some(error) => error,
             None => {
@@ -132,7 +132,8 @@ impl Store {
     async fn read_manifest(&self, key: RecordKey) -> Result<Option<Arc<Manifest>>> {
         let len = u64::from(key.manifest_len).min(MAX_RECORD_BYTES);
         let Some(bytes) = self.client.get_range(&key.key(), 0..len).await? else { return Ok(None) };
-        let decoded = self.ctx().cpu.run(move || record::decode_manifest(&bytes, key.digest)).await;
+        let decoded =
+            self.op().cpu().run(move || record::decode_manifest(&bytes, key.digest)).await;
         Ok(Some(Arc::new(decoded?)))
     }
 
@@ -141,7 +142,7 @@ impl Store {
         let Some(bytes) = self.client.get(&key.key(), MAX_RECORD_BYTES).await? else {
             return Ok(None);
         };
-        let decoded = self.ctx().cpu.run(move || Record::decode(&bytes, key.digest)).await;
+        let decoded = self.op().cpu().run(move || Record::decode(&bytes, key.digest)).await;
         Ok(Some(StoredRecord { key, record: Arc::new(decoded?) }))
     }
 

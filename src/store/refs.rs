@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use super::{Listed, Store};
 use crate::digest::Digest;
-use crate::error::{Error, Kind, Result};
+use crate::error::{Error, Kind, Result, Setting};
 use crate::format::keys::{self, Label, RefKey, VersionId};
 use crate::format::notes::{MAX_HEADER_BYTES, Note, RefNote};
 use crate::names::{Artifact, Candidate, Pattern, RefName};
@@ -119,7 +119,8 @@ impl Store {
                     self.client.location(),
                     patterns.join(" or ")
                 );
-                Err(Error::new(Kind::NotFound, cause).hint(self.suggest_refs(first.prefix()).await))
+                Err(Error::new(Kind::NotFound, cause)
+                    .adjust(Setting::Candidates, self.suggest_refs(first.prefix()).await))
             }
             _ => Ok(found),
         }
@@ -167,7 +168,8 @@ impl Store {
 
     pub async fn no_such_ref(&self, name: &RefName) -> Error {
         let cause = format!("there is no ref {name} in {}", self.client.location());
-        Error::new(Kind::NotFound, cause).hint(self.suggest_refs(name.as_str()).await)
+        Error::new(Kind::NotFound, cause)
+            .adjust(Setting::Candidates, self.suggest_refs(name.as_str()).await)
     }
 
     /// A hint that names the refs most like `wanted`.

@@ -53,6 +53,11 @@ pub struct Safety {
 }
 
 impl Safety {
+    #[cfg(test)]
+    pub fn omitting(omitted: Option<Step>) -> Self {
+        Self { omitted }
+    }
+
     #[cfg(not(test))]
     pub fn performs(self, _step: Step) -> bool {
         true
@@ -66,18 +71,10 @@ impl Safety {
 
 impl Store {
     pub fn safety(&self) -> Safety {
-        Safety {
-            #[cfg(test)]
-            omitted: *self.omitted.lock(),
-        }
+        self.safety
     }
 
     pub fn performs(&self, step: Step) -> bool {
-        self.safety().performs(step)
-    }
-
-    #[cfg(test)]
-    pub fn omit(&self, step: Option<Step>) {
-        *self.omitted.lock() = step;
+        self.safety.performs(step)
     }
 }

@@ -9,10 +9,10 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use super::hashing::{Files, hash_files};
-use crate::context::Ctx;
+use super::hashing::{HashableFiles, hash_files};
 use crate::error::{IoContext, Result};
 use crate::format::manifest::{Manifest, Node};
+use crate::runtime::Operation;
 
 /// Sorted paths.
 #[derive(Debug, Default, PartialEq, Eq, Serialize)]
@@ -31,17 +31,18 @@ impl Differences {
 
 /// With `stop_early`, the result has some of the differences, if there are any.
 pub async fn compare(
-    ctx: &Ctx,
+    op: &Operation,
     manifest: &Arc<Manifest>,
     dir: &Path,
     stop_early: bool,
 ) -> Result<Differences> {
-    let mut folder = Folder { manifest: manifest.clone(), dir: dir.into(), to_hash: Vec::new() };
-    let (walked, folder) = ctx.cpu.run(move || (folder.walk(stop_early), Arc::new(folder))).await;
+    let mut folder =
+        ComparedTree { manifest: manifest.clone(), dir: dir.into(), to_hash: Vec::new() };
+    let (walked, folder) = op.cpu().run(move || (folder.walk(stop_early), Arc::new(folder))).await;
     let mut differences = walked?;
     if !stop_early || differences.is_empty() {
-        ctx.progress.begin("verifying", (0..folder.count()).map(|file| folder.size(file)).sum());
-        hash_files(ctx, folder.clone(), |file, hash| {
+        op.progress().begin("verifying", (0..folder.count()).map(|file| folder.size(file)).sum());
+        hash_files(op, folder.clone(), |file, hash| {
             let wanted = manifest.file(folder.to_hash[file]);
             if hash != Some(wanted.hash) {
                 differences.damaged.push(wanted.path.into());
@@ -58,7 +59,7 @@ pub async fn compare(
     Ok(differences)
 }
 
-struct Folder {
+struct ComparedTree {
     manifest: Arc<Manifest>,
     dir: PathBuf,
     /// The numbers of the files that are right in all but, perhaps, their content.
@@ -72,7 +73,7 @@ enum Seen {
     Wrong,
 }
 
-impl Folder {
+impl ComparedTree {
     fn walk(&mut self, stop_early: bool) -> Result<Differences> {
         let entries = self.manifest.entries();
         let mut differences = Differences::default();
@@ -128,7 +129,7 @@ impl Folder {
     }
 }
 
-impl Files for Folder {
+impl HashableFiles for ComparedTree {
     fn count(&self) -> usize {
         self.to_hash.len()
     }

@@ -4,17 +4,17 @@ use std::collections::VecDeque;
 use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 
-use crate::context::Ctx;
 use crate::digest::FileHash;
 use crate::error::Result;
 use crate::format::span::{SPAN_BYTES, SpanHash, SpanHasher, merge_spans, span_count, span_range};
+use crate::runtime::Operation;
 
 /// Small enough to stay in a core's cache between the read and the hash.
 const BUFFER_BYTES: u64 = 256 << 10;
 const MAX_SPANS_PER_JOB: usize = 128;
 
 /// Numbered files to be hashed.
-pub trait Files: Send + Sync + 'static {
+pub trait HashableFiles: Send + Sync + 'static {
     fn count(&self) -> usize;
 
     fn size(&self, file: usize) -> u64;
@@ -30,8 +30,8 @@ struct Span {
 }
 
 /// Gives `each` every file's number and hash, in order. A file that lacked bytes has no hash.
-pub async fn hash_files<F: Files>(
-    ctx: &Ctx,
+pub async fn hash_files<F: HashableFiles>(
+    op: &Operation,
     files: Arc<F>,
     mut each: impl FnMut(usize, Option<FileHash>) -> ControlFlow<()>,
 ) -> Result<()> {
@@ -39,11 +39,11 @@ pub async fn hash_files<F: Files>(
     let mut running = VecDeque::new();
     let mut spans = Vec::new();
     loop {
-        while running.len() < 4 * ctx.limits.threads
+        while running.len() < 4 * op.limits().threads
             && let Some(job) = waiting.next()
         {
-            let (files, job_ctx) = (files.clone(), ctx.clone());
-            running.push_back(ctx.cpu.run(move || run(&job_ctx, &*files, job)));
+            let (files, job_op) = (files.clone(), op.clone());
+            running.push_back(op.cpu().run(move || run(&job_op, &*files, job)));
         }
         let Some(oldest) = running.pop_front() else { return Ok(()) };
         for (file, hash) in oldest.await? {
@@ -59,7 +59,7 @@ pub async fn hash_files<F: Files>(
 }
 
 /// Groups small files, since handing a job to a thread costs more than hashing one of them.
-fn jobs(files: &impl Files) -> Vec<Vec<Span>> {
+fn jobs(files: &impl HashableFiles) -> Vec<Vec<Span>> {
     let mut jobs = Vec::new();
     let (mut job, mut bytes) = (Vec::new(), 0);
     for file in 0..files.count() {
@@ -78,7 +78,11 @@ fn jobs(files: &impl Files) -> Vec<Vec<Span>> {
     jobs
 }
 
-fn run(ctx: &Ctx, files: &impl Files, job: Vec<Span>) -> Result<Vec<(usize, Option<SpanHash>)>> {
+fn run(
+    op: &Operation,
+    files: &impl HashableFiles,
+    job: Vec<Span>,
+) -> Result<Vec<(usize, Option<SpanHash>)>> {
     let mut buffer = vec![0; BUFFER_BYTES as usize];
     let mut hash = |Span { file, number }| {
         let size = files.size(file);
@@ -91,7 +95,7 @@ fn run(ctx: &Ctx, files: &impl Files, job: Vec<Span>) -> Result<Vec<(usize, Opti
             }
             hasher.update(part);
         }
-        ctx.progress.advance(range.end - range.start);
+        op.progress().advance(range.end - range.start);
         Ok((file, Some(hasher.finish())))
     };
     job.into_iter().map(&mut hash).collect()

@@ -15,7 +15,7 @@ use crate::error::{Error, IoContext, Result};
 use crate::format::manifest::{
     Entry, MAX_ENTRIES, MAX_PATH_BYTES, MAX_TOTAL_BYTES, Node, check_entries, dangling_link,
 };
-use crate::text::{counted, shown};
+use crate::text::{counted, escaped};
 
 const LEAVE_OUT: &str = "remove it, or leave it out with --exclude";
 const SPLIT: &str = "leave some out with --exclude, or push the tree as several artifacts";
@@ -29,7 +29,7 @@ pub struct ScanOptions {
     pub normalize_modes: bool,
 }
 
-struct Folder {
+struct ScannedFolder {
     /// Empty for the root.
     path: String,
     identity: (u64, u64),
@@ -45,7 +45,7 @@ struct Scan<'a> {
     excluded: usize,
     /// The patterns that have not left anything out yet.
     idle_excludes: Vec<&'a String>,
-    folders: Vec<Folder>,
+    folders: Vec<ScannedFolder>,
     found: Vec<(Entry, Option<SourceFile>)>,
     bytes: u64,
 }
@@ -57,7 +57,7 @@ pub fn scan(root: &Path, options: &ScanOptions) -> Result<SourceTree> {
         return Err(refusal(root, "is not a folder", "name the folder that holds the files"));
     }
     let identity = (top.dev(), top.ino());
-    let folders = vec![Folder { path: String::new(), identity, parent: None, depth: 0 }];
+    let folders = vec![ScannedFolder { path: String::new(), identity, parent: None, depth: 0 }];
     let mut scan = Scan {
         root,
         options,
@@ -107,7 +107,7 @@ impl Scan<'_> {
 
     fn leaves_out(&mut self, path: &Path, is_folder: bool) -> bool {
         let Match::Ignore(pattern) = self.excludes.matched(path, is_folder) else { return false };
-        tracing::debug!("left out {}", shown(path.display()));
+        tracing::debug!("left out {}", escaped(path.display()));
         self.excluded += 1;
         self.idle_excludes.retain(|idle| idle.trim_end() != pattern.original().trim_end());
         true
@@ -128,7 +128,7 @@ impl Scan<'_> {
             }
             if !self.options.follow_symlinks && !is_snapshot_link(&on_disk, &target) {
                 let how = if target.is_absolute() { "is absolute" } else { "leaves the tree" };
-                let fault = format!("is a link to {}, which {how}", shown(target.display()));
+                let fault = format!("is a link to {}, which {how}", escaped(target.display()));
                 let hint = "pass --follow-symlinks to store what it points to, or --exclude it";
                 return Err(refusal(&on_disk, &fault, hint));
             }
@@ -148,7 +148,12 @@ impl Scan<'_> {
                 let fault = "loops back to a folder that holds it";
                 return Err(refusal(&on_disk, fault, "remove the link, or --exclude it"));
             }
-            self.folders.push(Folder { path: path.clone(), identity, parent: Some(parent), depth });
+            self.folders.push(ScannedFolder {
+                path: path.clone(),
+                identity,
+                parent: Some(parent),
+                depth,
+            });
             self.keep(path, Node::Folder { mode }, None)
         } else if found.is_file() {
             self.bytes = self.bytes.saturating_add(found.len());
@@ -192,12 +197,12 @@ impl Scan<'_> {
         let (entries, files): (Vec<_>, Vec<_>) = self.found.into_iter().unzip();
         // Every link resolved on disk, so one that no longer does has lost its target to a pattern.
         if let Some((path, target)) = dangling_link(&entries).filter(|_| self.excluded > 0) {
-            let fault = format!("is a link to {}, which --exclude leaves out", shown(target));
+            let fault = format!("is a link to {}, which --exclude leaves out", escaped(target));
             let hint = "exclude the link too, or keep its target";
             return Err(refusal(&self.root.join(path), &fault, hint));
         }
         check_entries(&entries).map_err(|fault| {
-            Error::invalid(fault).about(shown(self.root.display())).hint(LEAVE_OUT)
+            Error::invalid(fault).about(escaped(self.root.display())).hint(LEAVE_OUT)
         })?;
         if self.excluded > 0 {
             tracing::info!("--exclude left out {}", counted(self.excluded, "path"));
@@ -205,7 +210,7 @@ impl Scan<'_> {
         for pattern in self.idle_excludes {
             tracing::info!(
                 "--exclude '{}' left out nothing; patterns start at the top of the tree",
-                shown(pattern)
+                escaped(pattern)
             );
         }
         warn_of_private(&entries);
@@ -215,7 +220,7 @@ impl Scan<'_> {
 
 fn compile(patterns: &[String]) -> Result<Gitignore> {
     let refused = |error: ignore::Error| {
-        Error::invalid(format!("--exclude is refused: {}", shown(error)))
+        Error::invalid(format!("--exclude is refused: {}", escaped(error)))
             .hint("write a gitignore pattern, such as '*.log' or '/tmp/'")
     };
     let mut builder = GitignoreBuilder::new(".");
@@ -236,7 +241,7 @@ fn resolve(link: &Path, target: &Path) -> Result<Metadata> {
         };
         refusal(
             link,
-            &format!("is a link to {}, which {fault}", shown(target.display())),
+            &format!("is a link to {}, which {fault}", escaped(target.display())),
             LEAVE_OUT,
         )
     })
@@ -250,7 +255,7 @@ fn text(path: &Path, on_disk: &Path) -> Result<String> {
 }
 
 fn refusal(path: &Path, fault: &str, hint: &str) -> Error {
-    Error::invalid(format!("{} {fault}", shown(path.display()))).hint(hint)
+    Error::invalid(format!("{} {fault}", escaped(path.display()))).hint(hint)
 }
 
 /// The engine usually runs under another UID than the one that prepares its files.
@@ -264,7 +269,7 @@ fn warn_of_private(entries: &[Entry]) {
     tracing::warn!(
         "other users cannot read {} (mode {mode:04o}){more}, here or where it is delivered; \
          pass --normalize-modes to store 0644 and 0755",
-        shown(&first.path)
+        escaped(&first.path)
     );
 }
 

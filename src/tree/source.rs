@@ -9,13 +9,13 @@ use std::sync::Arc;
 
 use sha2::{Digest as _, Sha256};
 
-use super::hashing::{Files, hash_files};
-use crate::context::Ctx;
+use super::hashing::{HashableFiles, hash_files};
 use crate::digest::{Digest, FileHash};
 use crate::error::{Error, IoContext, Kind, Result};
 use crate::format::manifest::{Entry, Manifest, Node};
 use crate::profile::Profile;
-use crate::text::shown;
+use crate::runtime::Operation;
+use crate::text::escaped;
 
 #[derive(Debug)]
 pub struct SourceTree {
@@ -93,12 +93,12 @@ impl SourceFile {
     }
 
     pub fn changed(&self) -> Error {
-        Error::invalid(format!("{} changed while it was read", shown(self.path.display())))
+        Error::invalid(format!("{} changed while it was read", escaped(self.path.display())))
             .hint("wait until whatever writes it has finished, then try again")
     }
 }
 
-impl Files for SourceTree {
+impl HashableFiles for SourceTree {
     fn count(&self) -> usize {
         self.files.len()
     }
@@ -113,15 +113,15 @@ impl Files for SourceTree {
 }
 
 /// The digest that `tree` would get if it were pushed without a profile.
-pub async fn digest_tree(ctx: &Ctx, tree: Arc<SourceTree>) -> Result<Digest> {
-    ctx.progress.begin("hashing", tree.size());
+pub async fn digest_tree(op: &Operation, tree: Arc<SourceTree>) -> Result<Digest> {
+    op.progress().begin("hashing", tree.size());
     let mut hashes = Vec::with_capacity(tree.files.len());
-    hash_files(ctx, tree.clone(), |_, hash| {
+    hash_files(op, tree.clone(), |_, hash| {
         hashes.extend(hash);
         ControlFlow::Continue(())
     })
     .await?;
-    ctx.cpu.run(move || Ok(tree.manifest(&hashes, None)?.digest())).await
+    op.cpu().run(move || Ok(tree.manifest(&hashes, None)?.digest())).await
 }
 
 /// The SHA-256 of a file, or of what a pipe delivers.
@@ -129,7 +129,7 @@ pub fn digest_file(path: &Path) -> Result<Digest> {
     let mut file = File::open(path).at("read", path).map_err(absent_is_invalid)?;
     let before = file.metadata().at("read", path)?;
     if !before.is_file() && !before.file_type().is_fifo() {
-        return Err(Error::invalid(format!("{} is not a file", shown(path.display())))
+        return Err(Error::invalid(format!("{} is not a file", escaped(path.display())))
             .hint("name a file or a folder"));
     }
     let (mut hasher, mut buffer) = (Sha256::new(), vec![0; 256 << 10]);

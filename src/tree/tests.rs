@@ -6,11 +6,11 @@ use std::sync::Arc;
 use tempfile::TempDir;
 
 use super::*;
-use crate::context::Context;
 use crate::digest::FileHash;
 use crate::error::Kind;
 use crate::format::manifest::{Manifest, Node};
 use crate::format::span::SPAN_BYTES;
+use crate::runtime::Operation;
 
 /// Makes `folder/`, `link -> target` and files that hold their own path.
 fn lay_out(specs: &[&str]) -> TempDir {
@@ -157,12 +157,12 @@ async fn hashing_by_spans_agrees_with_hashing_whole_files() {
     let large = File::create(top.path().join("d/150")).unwrap();
     large.write_all_at(b"end", 2 * SPAN_BYTES).unwrap();
 
-    let (ctx, manifest) = (Context::seeded(1), manifest_of(top.path()));
+    let (op, manifest) = (Operation::seeded(1), manifest_of(top.path()));
     let tree = Arc::new(scan(top.path(), &ScanOptions::default()).unwrap());
-    assert_eq!(digest_tree(&ctx, tree).await.unwrap(), manifest.digest());
-    assert!(compare(&ctx, &manifest, top.path(), false).await.unwrap().is_empty());
+    assert_eq!(digest_tree(&op, tree).await.unwrap(), manifest.digest());
+    assert!(compare(&op, &manifest, top.path(), false).await.unwrap().is_empty());
     large.write_all_at(b"x", SPAN_BYTES + 1).unwrap();
-    assert_eq!(compare(&ctx, &manifest, top.path(), true).await.unwrap().damaged, ["d/150"]);
+    assert_eq!(compare(&op, &manifest, top.path(), true).await.unwrap().damaged, ["d/150"]);
 }
 
 #[tokio::test]
@@ -180,7 +180,7 @@ async fn every_difference_is_listed_and_no_link_is_followed() {
     rustix::fs::mkfifoat(rustix::fs::CWD, at("pipe"), 0o644.into()).unwrap();
     chmod(&at("mode"), 0o777);
 
-    let found = compare(&Context::seeded(1), &manifest, top.path(), false).await.unwrap();
+    let found = compare(&Operation::seeded(1), &manifest, top.path(), false).await.unwrap();
     assert_eq!(found.damaged, ["bytes", "d", "l", "mode", "pipe", "size"]);
     assert_eq!(found.missing, ["d/f", "gone"]);
     assert_eq!(found.extra, ["moved", "moved/f"]);
@@ -204,7 +204,8 @@ async fn only_the_bits_that_fs_group_adds_are_overlooked() {
         chmod(&top.path().join(name), stored);
         let manifest = manifest_of(top.path());
         chmod(&top.path().join(name), found);
-        let differences = compare(&Context::seeded(1), &manifest, top.path(), true).await.unwrap();
+        let differences =
+            compare(&Operation::seeded(1), &manifest, top.path(), true).await.unwrap();
         assert_eq!(differences.is_empty(), agrees, "{stored:o} and {found:o}");
     }
 }

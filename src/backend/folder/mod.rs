@@ -19,7 +19,7 @@ use parking_lot::Mutex;
 
 use super::{Backend, Body, Download, Object, Page, is_key_part};
 use crate::error::{Error, IoContext, Kind, Result};
-use crate::text::shown;
+use crate::text::escaped;
 
 /// Where files are written before they get their key.
 const UNFINISHED: &str = ".onggi-tmp";
@@ -28,24 +28,24 @@ const PIECE: u64 = 1 << 20;
 /// How often a listing is tried in the hope of a moment when the folder does not change.
 const SCANS: usize = 4;
 
-pub struct Folder(Arc<Files>);
+pub struct FolderBackend(Arc<StoreFiles>);
 
 /// The blocking half.
-struct Files {
+struct StoreFiles {
     root: PathBuf,
     /// Folders whose own entries are known to be on disk.
     durable: Mutex<HashSet<PathBuf>>,
 }
 
-impl Folder {
+impl FolderBackend {
     pub fn new(root: PathBuf) -> Self {
-        Self(Arc::new(Files { root, durable: Mutex::default() }))
+        Self(Arc::new(StoreFiles { root, durable: Mutex::default() }))
     }
 
     async fn with<T: Send + 'static>(
         &self,
         key: &str,
-        work: impl FnOnce(&Files, &str) -> Result<T> + Send + 'static,
+        work: impl FnOnce(&StoreFiles, &str) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let (files, key) = (self.0.clone(), key.to_owned());
         blocking(move || work(&files, &key)).await
@@ -63,9 +63,9 @@ async fn blocking<T: Send + 'static>(
 }
 
 #[async_trait]
-impl Backend for Folder {
+impl Backend for FolderBackend {
     fn location(&self) -> String {
-        shown(self.0.root.display())
+        escaped(self.0.root.display())
     }
 
     async fn get(&self, key: &str, range: Option<Range<u64>>) -> Result<Option<Download>> {
@@ -92,11 +92,11 @@ impl Backend for Folder {
     }
 
     async fn stat(&self, key: &str) -> Result<Option<Object>> {
-        self.with(key, Files::stat).await
+        self.with(key, StoreFiles::stat).await
     }
 
     async fn list(&self, prefix: &str, _page: Option<String>) -> Result<Page> {
-        Ok(Page { objects: self.with(prefix, Files::list).await?, next: None })
+        Ok(Page { objects: self.with(prefix, StoreFiles::list).await?, next: None })
     }
 
     async fn delete(&self, key: &str) -> Result<()> {
@@ -141,7 +141,7 @@ impl Backend for Folder {
     }
 }
 
-impl Files {
+impl StoreFiles {
     fn put(&self, key: &str, body: &Body) -> Result<()> {
         let (path, unfinished) = (self.root.join(key), self.root.join(UNFINISHED));
         self.create(&unfinished)?;

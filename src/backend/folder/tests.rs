@@ -5,7 +5,7 @@ use super::*;
 #[tokio::test]
 async fn reading_an_absent_store_creates_nothing() {
     let parent = tempfile::tempdir().unwrap();
-    let store = Folder::new(parent.path().join("store"));
+    let store = FolderBackend::new(parent.path().join("store"));
     assert!(store.get("packs/a", None).await.unwrap().is_none());
     assert!(store.list("packs/", None).await.unwrap().objects.is_empty());
     store.delete("packs/a").await.unwrap();
@@ -16,7 +16,7 @@ async fn reading_an_absent_store_creates_nothing() {
 #[tokio::test]
 async fn only_files_make_a_folder_taken() {
     let root = tempfile::tempdir().unwrap();
-    let store = Folder::new(root.path().into());
+    let store = FolderBackend::new(root.path().into());
     store.put("leases/a", Body::default()).await.unwrap();
     store.delete("leases/a").await.unwrap();
     fs::create_dir(root.path().join("lost+found")).unwrap();
@@ -29,7 +29,7 @@ async fn only_files_make_a_folder_taken() {
 #[tokio::test]
 async fn what_is_not_ours_is_neither_listed_nor_read() {
     let root = tempfile::tempdir().unwrap();
-    let (store, packs) = (Folder::new(root.path().into()), root.path().join("packs"));
+    let (store, packs) = (FolderBackend::new(root.path().into()), root.path().join("packs"));
     store.put("packs/ours", Body::default()).await.unwrap();
     for name in [".nfs0001", "Thumbs.db", "a copy"] {
         fs::write(packs.join(name), "").unwrap();
@@ -47,7 +47,8 @@ async fn what_is_not_ours_is_neither_listed_nor_read() {
 #[tokio::test]
 async fn a_sweep_takes_only_our_old_unfinished_files() {
     let root = tempfile::tempdir().unwrap();
-    let (store, unfinished) = (Folder::new(root.path().into()), root.path().join(UNFINISHED));
+    let (store, unfinished) =
+        (FolderBackend::new(root.path().into()), root.path().join(UNFINISHED));
     store.put("packs/a", Body::default()).await.unwrap();
     let (now, hour) = (store.now().await.unwrap(), Duration::from_secs(3600));
     for (name, modified) in [("put-old", now - 2 * hour), ("put-new", now), ("x", now - 2 * hour)] {
@@ -62,7 +63,7 @@ async fn a_sweep_takes_only_our_old_unfinished_files() {
 #[tokio::test]
 async fn files_get_the_modes_of_any_new_file_and_are_read_in_pieces() {
     let root = tempfile::tempdir().unwrap();
-    let store = Folder::new(root.path().into());
+    let store = FolderBackend::new(root.path().into());
     store.put("packs/a", vec![0; 2 * PIECE as usize + 1].into()).await.unwrap();
     let ordinary = File::create(root.path().join("ordinary")).unwrap().metadata().unwrap();
     assert_eq!(fs::metadata(root.path().join("packs/a")).unwrap().mode(), ordinary.mode());

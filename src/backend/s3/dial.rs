@@ -24,7 +24,7 @@ use tokio_rustls::TlsConnector;
 use tower::{Service, service_fn};
 
 use crate::error::{Error, Kind, Result};
-use crate::text::shown;
+use crate::text::escaped;
 
 #[derive(Clone, Default)]
 pub struct Dialer {
@@ -83,7 +83,7 @@ fn tls_connector() -> Result<TlsConnector> {
     if let Some(bundle) = std::env::var_os("AWS_CA_BUNDLE").filter(|path| !path.is_empty()) {
         let bundle = PathBuf::from(bundle);
         let unusable = |reason: String| {
-            Error::invalid(format!("AWS_CA_BUNDLE names {}, {reason}", shown(bundle.display())))
+            Error::invalid(format!("AWS_CA_BUNDLE names {}, {reason}", escaped(bundle.display())))
                 .hint("name a readable file of PEM certificates")
         };
         let pem = std::fs::read(&bundle)

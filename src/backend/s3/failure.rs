@@ -9,7 +9,7 @@ use rustls::CertificateError;
 
 use crate::backend::location::is_region;
 use crate::error::{Error, Kind};
-use crate::text::shown;
+use crate::text::escaped;
 
 type Cause = dyn StdError + 'static;
 
@@ -32,7 +32,7 @@ fn find<T: StdError + 'static>(error: &Cause) -> Option<&T> {
 fn quoted(text: &str) -> String {
     let line = text.trim().lines().next().unwrap_or_default();
     let line = line.split(" (os error").next().unwrap_or_default().trim_end_matches('.');
-    shown(line.chars().take(200).collect::<String>())
+    escaped(line.chars().take(200).collect::<String>())
 }
 
 fn root_cause(error: &Cause) -> String {
@@ -84,7 +84,8 @@ pub fn connecting(server: &str, error: &Cause) -> Error {
 pub fn no_credentials(error: &CredentialsError) -> Error {
     if matches!(error, CredentialsError::CredentialsNotLoaded(_)) {
         let profile = std::env::var("AWS_PROFILE").map(|name| format!(" for the profile {name}"));
-        let cause = format!("no AWS credentials were found{}", shown(profile.unwrap_or_default()));
+        let cause =
+            format!("no AWS credentials were found{}", escaped(profile.unwrap_or_default()));
         return Error::new(Kind::Denied, cause).hint(
             "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or AWS_PROFILE, or use \
              --no-sign-request for a public bucket",

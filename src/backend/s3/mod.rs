@@ -35,8 +35,8 @@ use self::setup::Setup;
 use self::transport::Transport;
 use super::location::Bucket;
 use super::{Backend, Body, Download, Object, Page, is_key_part};
-use crate::context::Ctx;
 use crate::error::{Error, Kind, Result};
+use crate::runtime::Runtime;
 
 /// Smaller bodies are hashed at once, so that a lease never queues behind packs for the CPU pool.
 const SMALL_BODY: u64 = 32 << 10;
@@ -54,15 +54,15 @@ pub struct S3 {
     /// When the server first complained about our clock.
     skewed: OnceLock<Instant>,
     checks_crc32c: AtomicBool,
-    ctx: Ctx,
+    runtime: Runtime,
 }
 
 impl S3 {
-    pub async fn connect(bucket: &Bucket, anonymous: bool, ctx: &Ctx) -> Result<Self> {
-        Ok(Self::new(bucket, setup::from_environment(bucket, anonymous).await?, ctx))
+    pub async fn connect(bucket: &Bucket, anonymous: bool, runtime: &Runtime) -> Result<Self> {
+        Ok(Self::new(bucket, setup::from_environment(bucket, anonymous).await?, runtime))
     }
 
-    fn new(bucket: &Bucket, setup: Setup, ctx: &Ctx) -> Self {
+    fn new(bucket: &Bucket, setup: Setup, runtime: &Runtime) -> Self {
         let Setup { config, transport, keys, region_is_guess } = setup;
         let guess = config.region().filter(|_| region_is_guess).cloned();
         let sdk = Mutex::new(aws_sdk_s3::Client::from_conf(config));
@@ -75,7 +75,7 @@ impl S3 {
             keys,
             skewed,
             checks_crc32c,
-            ctx: ctx.clone(),
+            runtime: runtime.clone(),
         }
     }
 
@@ -202,7 +202,8 @@ impl Backend for S3 {
         let by_crc32c = !is_small && self.checks_crc32c.load(Relaxed);
         let check = if by_crc32c { Integrity::crc32c } else { Integrity::md5 };
         let summed = move || (check(&body), body);
-        let (integrity, body) = if is_small { summed() } else { self.ctx.cpu.run(summed).await };
+        let (integrity, body) =
+            if is_small { summed() } else { self.runtime.cpu().run(summed).await };
         self.upload(key, body, integrity).await.map_err(|error| {
             let mut failure = self.failed(&format!("write {key} in"), &error);
             // A server that refuses even a right CRC32C has told us nothing by refusing a wrong one.
@@ -214,11 +215,11 @@ impl Backend for S3 {
         })
     }
 
-    async fn probe(&self, key: &str, body: Body) {
-        self.ctx.traffic.requests.add(1);
+    async fn probe(&self, key: &str, body: Body) -> bool {
         let wrong = Integrity::wrong_crc32c(&body);
         let refusal = self.upload(key, body, wrong).await.err().and_then(|error| refusal(&error));
         self.checks_crc32c.store(refusal.is_some_and(|it| it.is_wrong_checksum()), Relaxed);
+        true
     }
 
     async fn stat(&self, key: &str) -> Result<Option<Object>> {

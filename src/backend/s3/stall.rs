@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use crate::context::Counter;
+use crate::runtime::Counter;
 
 pub const TICK: Duration = Duration::from_millis(250);
 const SECOND: u32 = 4;

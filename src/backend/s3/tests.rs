@@ -13,7 +13,7 @@ use crate::backend::servers::http::Server;
 use crate::backend::servers::proxy::{ALWAYS, Fault, Proxy, Request};
 use crate::backend::servers::{ACCESS_KEY, REGION, SECRET_KEY, s3, store_at};
 use crate::backend::{Client, Location};
-use crate::context::Context;
+use crate::runtime::Operation;
 
 /// A backend that takes nothing from the environment.
 pub fn backend(store: &str, keys: Option<(&str, &str)>, region: &'static str) -> S3 {
@@ -25,12 +25,12 @@ pub fn backend(store: &str, keys: Option<(&str, &str)>, region: &'static str) ->
         SharedCredentialsProvider::new(Credentials::new(key, secret, None, None, "test"))
     }));
     let setup = Setup::new(&bucket, &shared.build(), Transport::direct(), false).unwrap();
-    S3::new(&bucket, setup, &Context::seeded(1))
+    S3::new(&bucket, setup, Operation::seeded(1).runtime())
 }
 
 pub fn client(store: &str) -> Client {
     let backend = backend(store, Some((ACCESS_KEY, SECRET_KEY)), REGION);
-    Client::new(Arc::new(backend), Context::seeded(1))
+    Client::new(Arc::new(backend), Operation::seeded(1))
 }
 
 fn server_with(key: &str, bytes: &[u8]) -> (s3::S3, Proxy) {
@@ -52,7 +52,7 @@ async fn a_server_that_sends_another_range_never_yields_wrong_bytes() {
     let bytes = content(100_000);
     let (server, proxy) = server_with("packs/a", &bytes);
     server.make_public();
-    let store = Client::new(Arc::new(backend(&proxy.store(), None, REGION)), Context::seeded(1));
+    let store = Client::new(Arc::new(backend(&proxy.store(), None, REGION)), Operation::seeded(1));
     for (sent, requests) in [
         (None, 1),
         (Some("bytes=10-99999"), 1),
@@ -89,7 +89,7 @@ async fn an_upload_is_never_sent_twice_under_one_key() {
     let nonce = store.put_new(|nonce| format!("packs/{nonce}"), content(9).into()).await.unwrap();
     let targets: BTreeSet<_> = proxy.requests().into_iter().map(|it| it.target).collect();
     assert_eq!((targets.len(), proxy.requests().len()), (4, 4));
-    assert_eq!(store.ctx().traffic.requests.get(), 4);
+    assert_eq!(store.op().traffic().requests.get(), 4);
     assert_eq!(server.get(&format!("packs/{nonce}")), Some(content(9)));
 }
 

@@ -1,10 +1,11 @@
 use clap::Subcommand;
 
-use crate::cache::{Cache, Pruned, Status};
-use crate::cli::delivery::{Access, CacheArgs};
+use crate::cli::cache::CacheArgs;
 use crate::cli::invocation::Invocation;
 use crate::cli::table::Table;
-use crate::error::{IoContext, Result};
+use crate::error::Result;
+use crate::node::cache::{CacheStatus, Pruned};
+use crate::ops::cache;
 use crate::text::size;
 
 /// Look at a node's cache, or shrink it
@@ -27,31 +28,18 @@ Example:
 
 impl CacheCommand {
     pub async fn run(self, invocation: &Invocation) -> Result<()> {
-        let report = &invocation.report;
+        let Invocation { op, output, .. } = invocation;
         match self {
             Self::Status(args) => {
-                let (dir, cache) = (args.require()?, args.open(invocation, Access::ReadOnly)?);
-                // One that we may not read must not pass for an empty one.
-                match dir.read_dir() {
-                    Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
-                    listing => drop(listing.at("read the cache", &dir)?),
-                }
-                let status = Status {
-                    max_bytes: args.max(),
-                    ..invocation.blocking(move || cache.status()).await
-                };
-                report.set_all(&status);
-                report.print(describe(&status));
+                let status = cache::status(op, &args.require()?, args.max()).await?;
+                output.record(&status);
+                output.print(describe(&status));
             }
             Self::Prune(args) => {
-                // A mistyped path must not become a cache.
-                let is_absent = Cache::is_absent(&args.require()?);
-                let access = if is_absent { Access::ReadOnly } else { Access::Full };
-                let cache = args.open(invocation, access)?;
                 let pruned @ Pruned { freed_bytes, bytes } =
-                    invocation.blocking(move || cache.prune()).await;
-                report.set_all(&pruned);
-                report.print(format!(
+                    cache::prune(op, &args.require()?, args.max()).await?;
+                output.record(&pruned);
+                output.print(format!(
                     "freed {}; the cache holds {}",
                     size(freed_bytes),
                     size(bytes)
@@ -62,7 +50,7 @@ impl CacheCommand {
     }
 }
 
-fn describe(status: &Status) -> String {
+fn describe(status: &CacheStatus) -> String {
     let limit = status.max_bytes.map(|max| format!(" of at most {}", size(max)));
     let mut table = Table::default();
     table.row(["cache", &status.directory]);

@@ -20,8 +20,8 @@ impl Completions {
         let mut script = Vec::new();
         clap_complete::generate(self.shell, &mut Cli::command(), "onggi", &mut script);
         let script = String::from_utf8_lossy(&script);
-        invocation.report.set("script", &script);
-        invocation.report.print(script);
+        invocation.output.set("script", &script);
+        invocation.output.print(script);
         Ok(())
     }
 }

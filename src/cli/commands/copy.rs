@@ -1,12 +1,12 @@
 use clap::Args;
 
-use crate::backend::{Location, connect};
+use crate::backend::Location;
 use crate::cli::invocation::{Direction, Invocation};
+use crate::cli::store::other_store;
 use crate::cli::table::Table;
-use crate::copy::copy;
 use crate::error::Result;
 use crate::names::{Candidate, RefName};
-use crate::store::Store;
+use crate::ops::copy::copy;
 use crate::text::{counted, size};
 
 /// Copy artifacts and their refs to another store, sending only what it lacks
@@ -26,17 +26,15 @@ pub struct Copy {
 impl Copy {
     pub async fn run(self, invocation: &Invocation) -> Result<()> {
         let location: Location = self.to.parse()?;
-        let from = invocation.store().await?;
-        // --no-sign-request is about the source: nobody writes to a bucket without credentials.
-        let to = Store::open_or_create(connect(&location, false, &invocation.ctx).await?).await?;
-        let copied = copy(&from, &to, &self.candidates).await?;
+        let (from, to) = (invocation.store()?, other_store(location.clone()));
+        let copied = copy(&invocation.op, &from, &to, &self.candidates).await?;
 
         for artifact in copied.iter().filter(|artifact| artifact.refs.is_empty()) {
             let digest = artifact.manifest;
             tracing::warn!("{digest} has no ref there, so it lasts only for gc's grace period");
         }
-        let report = &invocation.report;
-        report.set("artifacts", &copied);
+        let output = &invocation.output;
+        output.set("artifacts", &copied);
         invocation.report_stats(
             Direction::Both,
             copied.iter().map(|artifact| artifact.logical_bytes).sum(),
@@ -49,10 +47,10 @@ impl Copy {
                     .chain(artifact.refs.iter().map(RefName::to_string)),
             );
         }
-        report.print(table.render());
+        output.print(table.render());
         let (count, sent) =
-            (counted(copied.len(), "artifact"), size(invocation.ctx.traffic.written.get()));
-        report.sum_up(format!(
+            (counted(copied.len(), "artifact"), size(invocation.op.traffic().written.get()));
+        output.sum_up(format!(
             "copied {count} to {location} ({sent} sent in {:.1} s)",
             invocation.seconds()
         ));

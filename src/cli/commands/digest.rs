@@ -1,11 +1,11 @@
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use clap::Args;
 
 use crate::cli::invocation::Invocation;
 use crate::error::Result;
-use crate::tree::{ScanOptions, digest_file, digest_tree, scan};
+use crate::ops::digest::digest;
+use crate::tree::ScanOptions;
 
 /// Print a file's SHA-256, or the digest that `push --normalize-modes` would give a folder
 #[derive(Args)]
@@ -27,16 +27,10 @@ pub struct Digest {
 impl Digest {
     pub async fn run(self, invocation: &Invocation) -> Result<()> {
         let Self { exclude, follow_symlinks, path } = self;
-        let digest = if path.is_dir() {
-            let scanning =
-                ScanOptions { excludes: exclude, follow_symlinks, normalize_modes: true };
-            let tree = invocation.blocking(move || scan(&path, &scanning)).await?;
-            digest_tree(&invocation.ctx, Arc::new(tree)).await?
-        } else {
-            invocation.blocking(move || digest_file(&path)).await?
-        };
-        invocation.report.set("digest", &digest);
-        invocation.report.print(digest.to_string());
+        let scanning = ScanOptions { excludes: exclude, follow_symlinks, normalize_modes: true };
+        let digest = digest(&invocation.op, &path, scanning).await?;
+        invocation.output.set("digest", &digest);
+        invocation.output.print(digest.to_string());
         Ok(())
     }
 }

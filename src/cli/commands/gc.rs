@@ -6,8 +6,8 @@ use crate::cli::invocation::Invocation;
 use crate::cli::table::Table;
 use crate::cli::values;
 use crate::error::Result;
-use crate::gc::{Options, Report, collect};
 use crate::names::RefName;
+use crate::ops::gc::{GcOptions, GcReport, collect};
 use crate::text::{counted, size};
 
 /// Remove what no ref has reached for the grace period, and repack what is partly dead
@@ -27,15 +27,15 @@ pub struct Gc {
 
 impl Gc {
     pub async fn run(self, invocation: &Invocation) -> Result<()> {
-        let options = Options { grace: self.grace, dry_run: self.dry_run };
-        let collected = collect(&invocation.store().await?, &options).await?;
-        invocation.report.set_all(&collected);
-        invocation.report.print(describe(&collected));
+        let options = GcOptions { grace: self.grace, dry_run: self.dry_run };
+        let collected = collect(&invocation.op, &invocation.store()?, &options).await?;
+        invocation.output.record(&collected);
+        invocation.output.print(describe(&collected));
         Ok(())
     }
 }
 
-fn describe(report: &Report) -> String {
+fn describe(report: &GcReport) -> String {
     let mut table = Table::new([
         if report.dry_run { "WOULD REMOVE" } else { "REMOVED" },
         "SIZE",

@@ -1,22 +1,15 @@
-use std::time::{Duration, UNIX_EPOCH};
-
 use clap::Args;
-use serde::Serialize;
 
 use crate::cli::invocation::Invocation;
-use crate::cli::report::Report;
+use crate::cli::output::Output;
 use crate::cli::table::Table;
-use crate::digest::Digest;
 use crate::error::Result;
 use crate::format::manifest::{Manifest, Node};
-use crate::names::{Artifact, Pattern, RefName};
-use crate::store::{History, Version};
+use crate::names::{Artifact, RefName};
+use crate::ops::catalog::{Inspection, PastVersion, inspect};
 use crate::text::{counted, size};
 
-const VERSIONS_SHOWN: usize = 20;
 const ENTRIES_SHOWN: usize = 200;
-/// The end of the year 9999.
-const LAST_PRINTABLE: Duration = Duration::from_secs(253_402_300_799);
 
 /// Show an artifact's profile and files, and a ref's recent history
 #[derive(Args)]
@@ -28,70 +21,42 @@ pub struct Inspect {
     artifact: Artifact,
 }
 
-#[derive(Serialize)]
-struct Change {
-    /// `None` where the ref was removed.
-    manifest: Option<Digest>,
-    time: String,
-}
-
 impl Inspect {
     pub async fn run(self, invocation: &Invocation) -> Result<()> {
-        let store = invocation.store().await?;
-        let (digest, history) = match &self.artifact {
-            Artifact::Digest(digest) => (*digest, Vec::new()),
-            Artifact::Ref(name) => {
-                let history = store.history(name).await?;
-                // Also when what follows fails: the history is the way back to a good version.
-                invocation.report.set("history", &changes(&history));
-                let Some(digest) = history.target() else {
-                    return Err(store.no_such_ref(name).await);
-                };
-                (digest, changes(&history))
-            }
-        };
-        let report = &invocation.report;
-        let manifest =
-            store.manifest(digest).await.inspect_err(|_| print_history(report, &history))?;
-        let all_refs = store.find_refs(&Pattern::everything()).await?;
-        let refs: Vec<RefName> =
-            all_refs.into_iter().filter(|(_, to)| *to == digest).map(|(name, _)| name).collect();
-
-        report.set("manifest", &digest);
-        report.set("refs", &refs);
-        report.set("logical_bytes", &manifest.logical_bytes());
-        report.set("profile", &manifest.profile());
-        report.set("entries", &manifest.entries());
-        report.set("history", &history);
-        report.print(overview(&manifest, &refs));
-        report.print(format!("\n{}", entries(&manifest)));
-        print_history(report, &history);
+        let Invocation { op, output, .. } = invocation;
+        let mut known = Vec::new();
+        let inspected = inspect(op, &invocation.store()?, &self.artifact, |history| {
+            output.set("history", &history);
+            known = history.to_vec();
+        })
+        .await;
+        let still_exists = known.first().is_some_and(|latest| latest.manifest.is_some());
+        if inspected.is_err() && still_exists {
+            print_history(output, &known);
+        }
+        let Inspection { manifest, refs, history } = inspected?;
+        output.set("manifest", &manifest.digest());
+        output.set("refs", &refs);
+        output.set("logical_bytes", &manifest.logical_bytes());
+        output.set("profile", &manifest.profile());
+        output.set("entries", &manifest.entries());
+        output.set("history", &history);
+        output.print(overview(&manifest, &refs));
+        output.print(format!("\n{}", entries(&manifest)));
+        print_history(output, &history);
         Ok(())
     }
 }
 
-/// Newest first.
-fn changes(history: &History) -> Vec<Change> {
-    let change = |version: &Version| {
-        let time = humantime::format_rfc3339_seconds(
-            version.sealed?.clamp(UNIX_EPOCH, UNIX_EPOCH + LAST_PRINTABLE),
-        );
-        version.is_visible().then(|| Change { manifest: version.id.target, time: time.to_string() })
-    };
-    let mut changes: Vec<_> = history.0.iter().filter_map(change).collect();
-    changes.dedup_by_key(|change| change.manifest);
-    changes.into_iter().rev().take(VERSIONS_SHOWN).collect()
-}
-
-fn print_history(report: &Report, history: &[Change]) {
+fn print_history(output: &Output, history: &[PastVersion]) {
     if history.is_empty() {
         return;
     }
     let mut table = Table::new(["SINCE", "THE REF HAS NAMED"]);
-    for Change { manifest, time } in history {
+    for PastVersion { manifest, time } in history {
         table.row([time.clone(), manifest.map_or("(removed)".into(), |digest| digest.to_string())]);
     }
-    report.print(format!("\n{}", table.render()));
+    output.print(format!("\n{}", table.render()));
 }
 
 fn overview(manifest: &Manifest, refs: &[RefName]) -> String {

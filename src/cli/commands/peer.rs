@@ -3,14 +3,14 @@ use std::time::Duration;
 use clap::{Args, Subcommand};
 use futures::future::BoxFuture;
 
-use crate::cli::delivery::{Access, CacheArgs, peer_token};
+use crate::cli::cache::{Access, CacheArgs};
 use crate::cli::invocation::Invocation;
+use crate::cli::sources::peer_token;
 use crate::error::Result;
-use crate::peer::{ServeOptions, check_listen, serve};
-use crate::store::Store;
+use crate::node::peer::{ServeOptions, check_listen, serve};
 
 /// A node's cache is most useful while the store is down, so the server does not wait for it.
-const STORE_PATIENCE: Duration = Duration::from_secs(3);
+const STORE_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Share a node's cache with other nodes
 #[derive(Subcommand)]
@@ -46,13 +46,12 @@ impl PeerCommand {
         let Self::Serve(Serve { listen, read_through, cache }) = self;
         let token = peer_token()?;
         check_listen(&listen, token.as_deref())?;
-        let cache = cache.open(invocation, Access::Full)?;
+        let op = &invocation.op;
+        let cache = cache.open(op.runtime(), Access::Full)?;
         let origin = match read_through {
-            true => Some(
-                Store::open_unless_down(invocation.connection()?.await?, STORE_PATIENCE).await?,
-            ),
+            true => Some(invocation.store()?.open_unless_down(op, STORE_TIMEOUT).await?),
             false => None,
         };
-        serve(&invocation.ctx, ServeOptions { listen, cache, token, origin }, shutdown).await
+        serve(op.runtime(), ServeOptions { listen, cache, token, origin }, shutdown).await
     }
 }

@@ -2,12 +2,14 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use crate::cli::delivery::{Access, SourceArgs, origins};
+use crate::cli::cache::Access;
 use crate::cli::invocation::{Direction, Invocation};
-use crate::cli::selection::{SelectionArgs, choose};
+use crate::cli::selection::{SelectionArgs, show_selection};
+use crate::cli::sources::{SourceArgs, origins};
+use crate::digest::Digest;
 use crate::error::Result;
 use crate::names::Candidate;
-use crate::prepare::{prefetch, resolve};
+use crate::ops::prefetch::{Prefetched, prefetch_all, prefetch_match};
 use crate::text::{counted, size};
 
 /// Fill a node's cache, so that a later prepare reads nothing from the store
@@ -31,31 +33,40 @@ pub struct Prefetch {
 impl Prefetch {
     pub async fn run(self, invocation: &Invocation) -> Result<()> {
         self.sources.cache.require()?;
-        let request = match &self.request {
-            Some(file) => Some(self.selection.request(invocation, file).await?),
+        let Invocation { op, output, .. } = invocation;
+        let query = match &self.request {
+            Some(file) => Some(self.selection.query(op, file, self.candidates.clone()).await?),
             None => None,
         };
-        let sources = self.sources.open(invocation, &self.candidates, Access::Full)?;
-        let digests = match request {
-            Some(request) => vec![choose(invocation, &sources, &request, &self.candidates).await?],
-            None => resolve(&sources, &self.candidates).await?.into_keys().collect(),
+        let sources = self.sources.open(invocation, Access::Full)?;
+        let mut digests = Vec::new();
+        let mut on_resolved = |resolved: &[Digest]| {
+            output.set("manifests", &resolved);
+            digests = resolved.to_vec();
         };
-        let report = &invocation.report;
-        report.set("manifests", &digests);
-        let (logical_bytes, is_complete) = prefetch(&sources, &digests).await?;
+        let Prefetched { artifacts, logical_bytes, is_complete } = match query {
+            Some(query) => {
+                prefetch_match(op, &sources, &query, |selection| {
+                    show_selection(output, selection);
+                    selection.manifest.into_iter().for_each(|winner| on_resolved(&[winner]));
+                })
+                .await?
+            }
+            None => prefetch_all(op, &sources, &self.candidates, on_resolved).await?,
+        };
         if !is_complete {
             tracing::warn!(
                 "the cache has no room for all of it; raise --cache-max or free some space"
             );
         }
 
-        report.set("complete", &is_complete);
+        output.set("complete", &is_complete);
         invocation.report_stats(Direction::Reading, logical_bytes);
-        digests.iter().for_each(|digest| report.print(digest.to_string()));
-        let (count, bytes) = (counted(digests.len(), "artifact"), size(logical_bytes));
+        digests.iter().for_each(|digest| output.print(digest.to_string()));
+        let (count, bytes) = (counted(artifacts, "artifact"), size(logical_bytes));
         let (seconds, origins) = (invocation.seconds(), origins(invocation));
         let share = if is_complete { "" } else { "part of " };
-        report.sum_up(format!("prefetched {share}{count} ({bytes} in {seconds:.1} s; {origins})"));
+        output.sum_up(format!("prefetched {share}{count} ({bytes} in {seconds:.1} s; {origins})"));
         Ok(())
     }
 }

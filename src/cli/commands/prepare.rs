@@ -2,12 +2,14 @@ use std::path::PathBuf;
 
 use clap::{ArgGroup, Args};
 
-use crate::cli::delivery::{Access, DeliveryArgs};
+use crate::cli::cache::Access;
+use crate::cli::delivery::{DeliveryArgs, show_delivery};
 use crate::cli::invocation::Invocation;
-use crate::cli::selection::{SelectionArgs, choose};
+use crate::cli::selection::{SelectionArgs, show_selection};
 use crate::error::Result;
 use crate::names::Candidate;
-use crate::prepare::plan;
+use crate::ops::prepare::{plan, prepare};
+use crate::ops::select::Selection;
 use crate::text::size;
 
 /// Choose the build that matches a request, and put it into a folder
@@ -38,24 +40,26 @@ pub struct Prepare {
 
 impl Prepare {
     pub async fn run(self, invocation: &Invocation) -> Result<()> {
-        let report = &invocation.report;
-        report.set("ready", &false);
-        let request = self.selection.request(invocation, &self.request).await?;
+        let Invocation { op, output, .. } = invocation;
+        output.set("ready", &false);
+        let query = self.selection.query(op, &self.request, self.candidates).await?;
         let access = if self.plan_only { Access::ReadOnly } else { Access::Full };
         self.dir.iter().try_for_each(|dest| self.delivery.precheck(invocation, dest))?;
-        let sources = self.delivery.sources.open(invocation, &self.candidates, access)?;
-        let digest = choose(invocation, &sources, &request, &self.candidates).await?;
+        let sources = self.delivery.sources.open(invocation, access)?;
+        let options = self.delivery.options();
+        let on_selection = |selection: &Selection| show_selection(output, selection);
         match self.dir.as_deref() {
             Some(dest) if !self.plan_only => {
-                self.delivery.deliver(invocation, &sources, digest, dest).await.map(drop)
+                let delivered = prepare(op, &sources, &query, dest, &options, on_selection).await?;
+                show_delivery(invocation, &delivered);
             }
             dest => {
-                let plan = plan(&sources, digest, dest, &self.delivery.delivery()).await?;
-                report.set("plan", &plan);
+                let plan = plan(op, &sources, &query, dest, &options, on_selection).await?;
+                output.set("plan", &plan);
                 let (fetched, needed) = (size(plan.fetch_bytes), size(plan.disk_bytes));
-                report.sum_up(format!("plan: would fetch {fetched} and need {needed} of disk"));
-                Ok(())
+                output.sum_up(format!("plan: would fetch {fetched} and need {needed} of disk"));
             }
         }
+        Ok(())
     }
 }

@@ -34,21 +34,21 @@ Example:
 
 impl ProfileCommand {
     pub async fn run(self, invocation: &Invocation) -> Result<()> {
-        let report = &invocation.report;
+        let output = &invocation.output;
         match self {
             Self::Template => {
-                report.set("template", &TEMPLATE);
-                report.print(TEMPLATE);
+                output.set("template", &TEMPLATE);
+                output.print(TEMPLATE);
             }
             Self::Check { set, file } => {
-                let profile = read_profile(invocation, &file, &set).await?;
+                let profile = read_profile(&invocation.op, &file, &set).await?;
                 let mut table = Table::default();
                 profile
                     .fields()
                     .into_iter()
                     .for_each(|field| table.row(<[String; 2]>::from(field)));
-                report.set("profile", &profile);
-                report.print(table.render());
+                output.set("profile", &profile);
+                output.print(table.render());
             }
         }
         Ok(())

@@ -2,11 +2,13 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use crate::cli::delivery::{Access, DeliveryArgs};
+use crate::cli::cache::Access;
+use crate::cli::delivery::{DeliveryArgs, show_delivery};
 use crate::cli::invocation::Invocation;
 use crate::error::Result;
 use crate::names::Artifact;
-use crate::text::shown;
+use crate::ops::prepare::pull;
+use crate::text::escaped;
 
 /// Put one artifact into a folder, verified and all at once
 #[derive(Args)]
@@ -24,17 +26,16 @@ pub struct Pull {
 
 impl Pull {
     pub async fn run(self, invocation: &Invocation) -> Result<()> {
-        invocation.report.set("ready", &false);
+        let Invocation { op, output, .. } = invocation;
+        output.set("ready", &false);
         self.delivery.precheck(invocation, &self.dest)?;
-        let sources = self.delivery.sources.open(
-            invocation,
-            &[self.artifact.clone().into()],
-            Access::Full,
-        )?;
-        let digest = sources.resolve(&self.artifact).await?;
-        invocation.report.set("manifest", &digest);
-        let directory = self.delivery.deliver(invocation, &sources, digest, &self.dest).await?;
-        invocation.report.print(shown(directory));
+        let sources = self.delivery.sources.open(invocation, Access::Full)?;
+        let options = self.delivery.options();
+        let on_resolved = |digest| output.set("manifest", &digest);
+        let delivered =
+            pull(op, &sources, &self.artifact, &self.dest, &options, on_resolved).await?;
+        show_delivery(invocation, &delivered);
+        output.print(escaped(delivered.directory.display()));
         Ok(())
     }
 }

@@ -1,9 +1,9 @@
 use clap::Args;
-use serde_json::json;
 
 use crate::cli::invocation::Invocation;
 use crate::error::Result;
 use crate::names::{Artifact, RefName};
+use crate::ops::refs::{self, RemovedRef};
 
 /// Make a ref name an artifact that is in the store
 #[derive(Args)]
@@ -19,10 +19,10 @@ pub struct Tag {
 
 impl Tag {
     pub async fn run(self, invocation: &Invocation) -> Result<()> {
-        let digest = invocation.store().await?.tag(&self.artifact, &self.name).await?;
-        invocation.report.set("manifest", &digest);
-        invocation.report.set("refs", &[&self.name]);
-        invocation.report.print(digest.to_string());
+        let tagged =
+            refs::tag(&invocation.op, &invocation.store()?, &self.artifact, &self.name).await?;
+        invocation.output.record(&tagged);
+        invocation.output.print(tagged.manifest.to_string());
         Ok(())
     }
 }
@@ -40,14 +40,10 @@ pub struct RmRef {
 
 impl RmRef {
     pub async fn run(self, invocation: &Invocation) -> Result<()> {
-        let removed = invocation.store().await?.remove_refs(&self.names).await?;
-        let rows: Vec<_> = removed
-            .iter()
-            .map(|(name, digest)| json!({"name": name, "manifest": digest}))
-            .collect();
-        invocation.report.set("removed", &rows);
-        for (name, digest) in removed {
-            invocation.report.print(format!("removed {name}, which named {digest}"));
+        let report = refs::remove(&invocation.op, &invocation.store()?, &self.names).await?;
+        invocation.output.record(&report);
+        for RemovedRef { name, manifest } in report.removed {
+            invocation.output.print(format!("removed {name}, which named {manifest}"));
         }
         Ok(())
     }

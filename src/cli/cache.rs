@@ -1,0 +1,57 @@
+//! The flags that name the node's cache and bound it.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use clap::Args;
+
+use super::values::{self, variable};
+use crate::error::{Error, Result};
+use crate::node::cache::Cache;
+use crate::runtime::Runtime;
+
+#[derive(Args)]
+pub struct CacheArgs {
+    /// The node's cache folder [env: ONGGI_CACHE]
+    #[arg(long, value_name = "DIR")]
+    cache: Option<PathBuf>,
+    /// Keep the cache within this size, such as 200GiB
+    #[arg(long, value_name = "SIZE", value_parser = values::size)]
+    cache_max: Option<u64>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    /// Nothing is created or written.
+    ReadOnly,
+    Full,
+}
+
+impl CacheArgs {
+    pub fn dir(&self) -> Option<PathBuf> {
+        self.cache.clone().or_else(|| variable("ONGGI_CACHE").map(PathBuf::from))
+    }
+
+    pub fn require(&self) -> Result<PathBuf> {
+        self.dir().ok_or_else(|| {
+            Error::invalid("no cache is named").hint("pass --cache DIR or set ONGGI_CACHE")
+        })
+    }
+
+    pub fn max(&self) -> Option<u64> {
+        self.cache_max
+    }
+
+    pub fn open(&self, runtime: &Runtime, access: Access) -> Result<Arc<Cache>> {
+        match access {
+            Access::ReadOnly => Ok(Cache::peek(runtime, &self.require()?)),
+            Access::Full => Cache::open(runtime, &self.require()?, self.cache_max),
+        }
+    }
+
+    /// `None` if nothing asks for a cache.
+    pub fn open_if_named(&self, runtime: &Runtime, access: Access) -> Result<Option<Arc<Cache>>> {
+        let is_named = self.dir().is_some() || self.cache_max.is_some();
+        is_named.then(|| self.open(runtime, access)).transpose()
+    }
+}

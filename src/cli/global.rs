@@ -1,0 +1,30 @@
+//! The flags of every command.
+
+use std::time::Duration;
+
+use clap::Args;
+
+use super::store::StoreArgs;
+use super::values;
+
+#[derive(Args)]
+#[command(next_help_heading = "Options of every command")]
+pub struct Global {
+    #[command(flatten)]
+    pub store: StoreArgs,
+    /// Print one JSON object, on failure too
+    #[arg(long, global = true, display_order = 1)]
+    pub json: bool,
+    /// Requests at once, and the most threads [default: by CPU and memory]
+    #[arg(long, global = true, display_order = 2, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=512))]
+    pub workers: Option<u16>,
+    /// Give up when the whole command has taken this long, such as 10m
+    #[arg(long, global = true, display_order = 3, value_name = "DURATION", value_parser = values::duration)]
+    pub timeout: Option<Duration>,
+    /// Show only results, warnings and errors
+    #[arg(short, long, global = true, display_order = 5)]
+    pub quiet: bool,
+    /// Show retries and other details
+    #[arg(short, long, global = true, display_order = 6)]
+    pub verbose: bool,
+}

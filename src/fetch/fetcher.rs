@@ -1,0 +1,133 @@
+//! The places that bytes can come from. The store is opened only when something is needed from it,
+//! so that a warm cache works while the store is down.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use futures::FutureExt;
+use futures::future::{BoxFuture, Shared};
+
+use crate::digest::Digest;
+use crate::error::Result;
+use crate::format::manifest::Manifest;
+use crate::format::record::Record;
+use crate::names::{Artifact, Candidate};
+use crate::node::cache::{Cache, Pin};
+use crate::node::peer::{Peers, Roster};
+use crate::runtime::Operation;
+use crate::store::{Lease, Store, StoreHandle};
+
+/// The store, cache and peers of a process. It is cheap to clone, and serves any number of operations.
+#[derive(Clone)]
+pub struct Sources {
+    pub store: StoreHandle,
+    pub cache: Option<Arc<Cache>>,
+    pub peers: Option<Arc<Peers>>,
+}
+
+impl From<StoreHandle> for Sources {
+    fn from(store: StoreHandle) -> Self {
+        Self { store, cache: None, peers: None }
+    }
+}
+
+type Opened = (Arc<Store>, Arc<Option<Lease>>);
+
+/// One operation's access to its [`Sources`].
+pub struct Fetcher {
+    op: Operation,
+    store: Shared<BoxFuture<'static, Result<Opened>>>,
+    pub(super) cache: Option<Arc<Cache>>,
+    pub(super) peers: Option<Arc<Roster>>,
+}
+
+impl Fetcher {
+    /// With `lease`, one that holds those candidates is taken as soon as the store is open, and
+    /// renewed for as long as the fetcher lives.
+    pub fn new(op: &Operation, sources: &Sources, lease: Option<Vec<Candidate>>) -> Arc<Self> {
+        let (handle, opener) = (sources.store.clone(), op.clone());
+        let opened = async move {
+            let store = handle.open(&opener).await?;
+            let lease = match lease {
+                Some(holds) => Some(store.lease(holds).await?),
+                None => None,
+            };
+            Ok((store, Arc::new(lease)))
+        };
+        Arc::new(Self {
+            op: op.clone(),
+            store: opened.boxed().shared(),
+            cache: sources.cache.clone(),
+            peers: sources.peers.as_deref().map(Peers::roster),
+        })
+    }
+
+    pub fn op(&self) -> &Operation {
+        &self.op
+    }
+
+    pub fn cache(&self) -> Option<&Arc<Cache>> {
+        self.cache.as_ref()
+    }
+
+    pub async fn store(&self) -> Result<Arc<Store>> {
+        self.store.clone().await.map(|(store, _)| store)
+    }
+
+    /// A digest does not open the store.
+    pub async fn resolve(&self, artifact: &Artifact) -> Result<Digest> {
+        match artifact {
+            Artifact::Digest(digest) => Ok(*digest),
+            Artifact::Ref(_) => self.store().await?.resolve(artifact).await,
+        }
+    }
+
+    /// Runs blocking work on the cache, if there is one.
+    pub async fn on_cache<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Arc<Cache>) -> T + Send + 'static,
+    ) -> Option<T> {
+        let cache = self.cache.clone()?;
+        Some(self.op.cpu().run(move || work(&cache)).await)
+    }
+
+    /// The same for work that walks the whole cache or evicts from it.
+    pub async fn maintain_cache<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Arc<Cache>) -> T + Send + 'static,
+    ) -> Option<T> {
+        let cache = self.cache.clone()?;
+        Some(self.op.disk().run(move || work(&cache)).await)
+    }
+
+    pub async fn manifest(&self, digest: Digest) -> Result<Arc<Manifest>> {
+        if let Some(cached) = self.on_cache(move |cache| cache.manifest(digest)).await.flatten() {
+            return Ok(cached);
+        }
+        let manifest = self.store().await?.manifest(digest).await?;
+        let kept = manifest.clone();
+        self.on_cache(move |cache| cache.keep_manifest(&kept)).await;
+        Ok(manifest)
+    }
+
+    /// A record of `digest`. One from the cache may name packs that have since been replaced.
+    pub async fn record(&self, digest: Digest) -> Result<Arc<Record>> {
+        if let Some(cached) = self.on_cache(move |cache| cache.record(digest)).await.flatten() {
+            return Ok(Arc::new(cached));
+        }
+        let record = self.store().await?.record(digest).await?.record;
+        self.remember(&record).await;
+        Ok(record)
+    }
+
+    pub(super) async fn remember(&self, record: &Arc<Record>) {
+        let record = record.clone();
+        self.on_cache(move |cache| cache.keep_record(&record)).await;
+    }
+
+    pub async fn pin(&self, records: &[Arc<Record>]) -> Option<Pin> {
+        let streams = records.iter().flat_map(|record| &record.recipe.streams);
+        let streams: BTreeSet<_> = streams.map(|stream| stream.id).collect();
+        self.on_cache(move |cache| cache.pin(streams.into_iter())).await
+    }
+}

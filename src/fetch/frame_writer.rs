@@ -1,0 +1,149 @@
+//! The part of an attempt that runs on the CPU pool: checking, decoding and writing what sources give.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::base::{Base, BaseReader};
+use super::joiner::{BLOCK_BYTES, BUFFER_BYTES, Decoded, Joiner};
+use super::read_plan::{FrameUse, LocalPiece, Piece};
+use super::{Fetcher, Output};
+use crate::digest::StreamId;
+use crate::error::{Error, Result};
+use crate::format::pack::{Frame, PackId, PackedFrame};
+use crate::store::damaged_frame;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Trust {
+    /// Frames are checked only if they are to be kept. The span hashes catch the rest.
+    All,
+    /// No older trees, and every frame against its checksum.
+    CheckedFrames,
+    /// Not even cached frames that match the checksums they were filed under.
+    StoreOnly,
+}
+
+/// A frame that is wanted, and its stored bytes.
+pub type Arrival = (FrameUse<PackedFrame>, Bytes);
+
+pub struct FrameWriter {
+    pub fetcher: Arc<Fetcher>,
+    pub output: Option<Arc<Output>>,
+    pub bases: Vec<Base>,
+    pub trust: Trust,
+}
+
+thread_local! {
+    static DECODED: RefCell<Vec<u8>> = RefCell::new(vec![0; BUFFER_BYTES]);
+    static CACHED: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
+}
+
+impl FrameWriter {
+    pub fn write_local(&self, pieces: &[LocalPiece]) -> Result<()> {
+        let Some(output) = &self.output else { return Ok(()) };
+        let op = self.fetcher.op();
+        let mut bases = BaseReader::new(&self.bases);
+        for &LocalPiece { len, to, from } in pieces {
+            op.progress().advance(len.into());
+            let Some((tree, from)) = from else {
+                output.zero(to, len)?;
+                continue;
+            };
+            DECODED.with_borrow_mut(|buffer| {
+                let mut done = 0;
+                while done < u64::from(len) {
+                    let in_block = BLOCK_BYTES - (to.offset + done) % BLOCK_BYTES;
+                    let part = &mut buffer[..in_block.min(u64::from(len) - done) as usize];
+                    // What cannot be read leaves its span unfilled, for the next attempt.
+                    if bases.read(tree, from.ahead(done), part) {
+                        output.write(to.ahead(done), part)?;
+                        op.traffic().base.add(part.len() as u64);
+                    }
+                    done += part.len() as u64;
+                }
+                Ok::<_, Error>(())
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Returns the pieces whose frames turned out to be unusable.
+    pub fn write_cached(&self, stream: StreamId, uses: Vec<FrameUse<Frame>>) -> Result<Vec<Piece>> {
+        let cache = self.fetcher.cache().expect("the frames were listed from it");
+        let mut rest = Vec::new();
+        CACHED.with_borrow_mut(|stored| {
+            self.joining(|joiner| {
+                for FrameUse { source: frame, pieces } in uses {
+                    let is_usable = match self.trust {
+                        Trust::All => cache.read(stream, &frame, stored),
+                        Trust::CheckedFrames => {
+                            cache.read(stream, &frame, stored) && frame.matches(stored)
+                        }
+                        Trust::StoreOnly => false,
+                    };
+                    if is_usable
+                        && self.write_frame(joiner, &frame, stored, &pieces)?.damage().is_none()
+                    {
+                        self.fetcher.op().traffic().cache.add(frame.stored_len.into());
+                    } else {
+                        cache.discard(stream, &frame);
+                        rest.extend(pieces);
+                    }
+                }
+                Ok(rest)
+            })
+        })
+    }
+
+    /// Takes in frames from the store or a peer.
+    pub fn accept(
+        &self,
+        pack: PackId,
+        arrivals: Vec<Arrival>,
+        are_checked: bool,
+    ) -> Result<Decoded> {
+        let cache = self.fetcher.cache();
+        let needs_check = !are_checked && (self.trust != Trust::All || cache.is_some());
+        self.joining(|joiner| {
+            let mut damage = None;
+            for (FrameUse { source: PackedFrame { frame, .. }, pieces }, stored) in arrivals {
+                let decoded = if needs_check && !frame.matches(&stored) {
+                    Decoded::Damaged(damaged_frame(pack))
+                } else {
+                    cache.inspect(|cache| cache.keep(pack.stream, &frame, &stored));
+                    self.write_frame(joiner, &frame, &stored, &pieces)?
+                };
+                damage = damage.or(decoded.damage());
+            }
+            // The first time it may have been the network, so the next attempt asks again.
+            Ok(damage.filter(|_| self.trust != Trust::All).map_or(Decoded::Whole, Decoded::Damaged))
+        })
+    }
+
+    /// Gives `work` a joiner if there is an output, and flushes it.
+    fn joining<T>(&self, work: impl FnOnce(&mut Option<Joiner>) -> Result<T>) -> Result<T> {
+        DECODED.with_borrow_mut(|buffer| {
+            let write = self.output.as_ref().map(|it| |to, bytes: &[u8]| it.write(to, bytes));
+            let mut joiner = write.as_ref().map(|write| Joiner::new(write, buffer));
+            let done = work(&mut joiner)?;
+            joiner.as_mut().map_or(Ok(()), Joiner::flush).map(|()| done)
+        })
+    }
+
+    fn write_frame(
+        &self,
+        joiner: &mut Option<Joiner>,
+        frame: &Frame,
+        stored: &[u8],
+        pieces: &[Piece],
+    ) -> Result<Decoded> {
+        if let Some(joiner) = joiner
+            && let Decoded::Damaged(error) = joiner.put(frame, stored, pieces)?
+        {
+            return Ok(Decoded::Damaged(error));
+        }
+        self.fetcher.op().progress().advance(pieces.iter().map(|piece| u64::from(piece.len)).sum());
+        Ok(Decoded::Whole)
+    }
+}

@@ -1,0 +1,209 @@
+//! Creating files and folders that everyone who may use the cache's top folder can use.
+//!
+//! Each is made under a temporary name, given the top folder's permissions and only then renamed, so
+//! neither the umask nor a kill leaves something in place that another UID cannot use.
+
+use std::fs::{self, DirBuilder, File, Metadata, OpenOptions, Permissions};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{Access, AtFlags, CWD, RenameFlags, Timespec, Timestamps};
+use rustix::io::Errno;
+use rustix::process::{getegid, geteuid};
+
+use super::layout::{self, CacheLayout};
+use crate::disk;
+use crate::error::{Error, Kind, Result, Setting};
+use crate::runtime::Runtime;
+use crate::text::escaped;
+
+/// An eviction or a sweep may take a folder or a temporary name from under a writer.
+const ATTEMPTS: usize = 4;
+/// Others can write here, so a name may be a link to anywhere or a pipe that never opens.
+const NO_LINKS_OR_PIPES: i32 = libc::O_NOFOLLOW | libc::O_NONBLOCK;
+
+pub struct SharedFolder {
+    runtime: Runtime,
+    top: PathBuf,
+    /// Without the sticky bit, which would keep users from evicting each other's files.
+    mode: u32,
+    /// The top folder's owner and group, where we may and need to hand things over to them.
+    owner: Option<u32>,
+    group: Option<u32>,
+}
+
+impl SharedFolder {
+    /// `None` if the disk is too full even for the top folder.
+    pub fn open(runtime: &Runtime, layout: &CacheLayout) -> Result<Option<Self>> {
+        let top = &layout.top;
+        let meta = match create_top(top) {
+            Ok(meta) if meta.is_dir() => meta,
+            Ok(_) => return Err(not_a_folder(top)),
+            Err(error) if is_full(&error) => {
+                tracing::warn!(
+                    "the cache {} is not used: its disk is full",
+                    escaped(top.display())
+                );
+                return Ok(None);
+            }
+            Err(error) => return Err(unusable(top, &error)),
+        };
+        check_access(top).map_err(|error| unusable(top, &error))?;
+        let folder = Self {
+            runtime: runtime.clone(),
+            top: top.clone(),
+            mode: meta.mode() & 0o2777 | 0o700,
+            owner: Some(meta.uid()).filter(|&owner| owner != 0 && geteuid().is_root()),
+            group: Some(meta.gid()).filter(|&group| group != getegid().as_raw()),
+        };
+        for path in layout.folders() {
+            match folder.create_folder(path).and_then(|()| check_access(path)) {
+                Err(error) if is_full(&error) => break,
+                other => other.map_err(|error| unusable(path, &error))?,
+            }
+        }
+        Ok(Some(folder))
+    }
+
+    /// Puts `bytes` at `path` in one step. The file comes back locked.
+    pub fn publish(&self, path: &Path, bytes: &[u8]) -> io::Result<File> {
+        self.within_parent(path, || {
+            let aside = layout::aside(path, self.runtime.nonce());
+            let mut file = self.create_file(&aside)?;
+            // The lock tells a sweep that the writer is alive. If a sweep has it, the name is lost.
+            let locked = disk::try_lock(&file).unwrap_or(true);
+            let written =
+                if locked { file.write_all(bytes) } else { Err(ErrorKind::NotFound.into()) };
+            let published = written.and_then(|()| fs::rename(&aside, path));
+            if published.is_err() {
+                let _ = fs::remove_file(&aside);
+            }
+            published.map(|()| file)
+        })
+    }
+
+    /// Opens the empty file at `path`, creating it if need be. For an instant a new one may refuse
+    /// other users.
+    pub fn open_or_create(&self, path: &Path) -> io::Result<File> {
+        self.within_parent(path, || match open(path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => match self.create_file(path) {
+                Err(error) if error.kind() == ErrorKind::AlreadyExists => open(path),
+                other => other,
+            },
+            other => other,
+        })
+    }
+
+    fn create_file(&self, path: &Path) -> io::Result<File> {
+        let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path)?;
+        self.share(&file, self.mode & 0o666);
+        Ok(file)
+    }
+
+    fn create_folder(&self, path: &Path) -> io::Result<()> {
+        self.within_parent(path, || {
+            if fs::symlink_metadata(path).is_ok() {
+                return Ok(());
+            }
+            let aside = layout::aside(path, self.runtime.nonce());
+            DirBuilder::new().mode(0o700).create(&aside)?;
+            let placed = open(&aside).and_then(|folder| {
+                self.share(&folder, self.mode);
+                match rustix::fs::renameat_with(CWD, &aside, CWD, path, RenameFlags::NOREPLACE) {
+                    // Without the flag, the worst that can happen is to replace an empty folder.
+                    Err(Errno::INVAL | Errno::NOSYS) => fs::rename(&aside, path),
+                    other => other.map_err(Into::into),
+                }
+            });
+            placed.or_else(|error| {
+                let _ = fs::remove_dir(&aside);
+                if path.is_dir() { Ok(()) } else { Err(error) }
+            })
+        })
+    }
+
+    /// Runs `create`, making the folders above `path` whenever they turn out to be missing.
+    fn within_parent<T>(&self, path: &Path, create: impl Fn() -> io::Result<T>) -> io::Result<T> {
+        for _ in 1..ATTEMPTS {
+            match create() {
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                other => return other,
+            }
+            if let Some(parent) = path.parent().filter(|&parent| parent != self.top) {
+                self.create_folder(parent)?;
+            }
+        }
+        create()
+    }
+
+    /// Failures are passed over: some filesystems have no owners or modes, and the file serves us.
+    fn share(&self, file: &File, mode: u32) {
+        if self.owner.is_some() || self.group.is_some() {
+            let _ = fchown(file, self.owner, self.group);
+        }
+        let _ = file.set_permissions(Permissions::from_mode(mode));
+    }
+}
+
+pub fn open(path: &Path) -> io::Result<File> {
+    OpenOptions::new().read(true).custom_flags(NO_LINKS_OR_PIPES).open(path)
+}
+
+/// Sets the times of `path` to now, in the one way that does not need its owner.
+pub fn stamp(path: &Path) {
+    let now = Timespec { tv_sec: 0, tv_nsec: rustix::fs::UTIME_NOW };
+    let times = Timestamps { last_access: now, last_modification: now };
+    let _ = rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW);
+}
+
+pub fn is_full(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
+}
+
+fn create_top(top: &Path) -> io::Result<Metadata> {
+    fs::metadata(top).or_else(|_| {
+        top.parent().map_or(Ok(()), fs::create_dir_all)?;
+        DirBuilder::new().recursive(true).mode(0o700).create(top)?;
+        fs::metadata(top)
+    })
+}
+
+fn check_access(folder: &Path) -> io::Result<()> {
+    let all = Access::READ_OK | Access::WRITE_OK | Access::EXEC_OK;
+    Ok(rustix::fs::access(folder.join("."), all)?)
+}
+
+fn not_a_folder(path: &Path) -> Error {
+    Error::invalid(format!("the cache needs {} to be a folder", escaped(path.display())))
+        .adjust(Setting::Cache, "give --cache another folder")
+}
+
+/// Names the owner and mode of `path`, or of the folder above it that is in the way.
+fn unusable(path: &Path, source: &io::Error) -> Error {
+    if matches!(source.kind(), ErrorKind::NotADirectory | ErrorKind::AlreadyExists) {
+        return not_a_folder(path);
+    }
+    let mut error = Error::io("write to the cache", path, source);
+    let absolute = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
+    let nearest = absolute.ancestors().find_map(|at| Some((at, fs::metadata(at).ok()?)));
+    if let (Kind::Denied, Some((at, meta))) = (error.kind, nearest) {
+        error.cause += &format!(
+            " ({} has owner {}, group {} and mode {:04o}; we run as UID {}, GID {})",
+            if at == absolute { "it".into() } else { escaped(at.display()) },
+            meta.uid(),
+            meta.gid(),
+            meta.mode() & 0o7777,
+            geteuid().as_raw(),
+            getegid().as_raw(),
+        );
+        if source.kind() == ErrorKind::PermissionDenied {
+            return error.adjust(
+                Setting::Cache,
+                "give --cache a folder that this user can write, or share this one and all it \
+                 holds through a group (mode 2770)",
+            );
+        }
+    }
+    error
+}

@@ -1,0 +1,205 @@
+//! The node's cache of frames, manifests and records, shared by any number of processes.
+//!
+//! Every file is immutable, published by rename and checked by whoever reads it, so nothing is
+//! synced and no failure here fails a run: it costs a refetch. docs/cache-and-peers.md has the layout.
+
+mod capacity;
+mod claim;
+mod folder;
+mod layout;
+mod pin;
+mod survey;
+#[cfg(test)]
+mod tests;
+
+use std::collections::VecDeque;
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use parking_lot::{Mutex, RwLock};
+
+pub use capacity::Reservation;
+pub use pin::Pin;
+pub use survey::{CacheStatus, Pruned};
+
+use crate::digest::{Digest, StreamId};
+use crate::disk;
+use crate::error::Result;
+use crate::format::codec::MAX_STORED_FRAME_BYTES;
+use crate::format::manifest::Manifest;
+use crate::format::pack::Frame;
+use crate::format::record::{MAX_RECORD_BYTES, Record, decode_manifest, encode_manifest};
+use crate::runtime::Runtime;
+use folder::SharedFolder;
+use layout::CacheLayout;
+
+pub struct Cache {
+    runtime: Runtime,
+    layout: CacheLayout,
+    /// The way to write. A cache that is only looked at has none.
+    folder: Option<SharedFolder>,
+    max: Option<u64>,
+    capacity: Mutex<capacity::Capacity>,
+    /// Held for reading from a file's admission until it is in place, where a survey finds it.
+    writing: RwLock<()>,
+    /// Files on their way to disk, oldest first. Used only under a memory limit.
+    flushing: Mutex<VecDeque<File>>,
+    met_frozen_holder: AtomicBool,
+}
+
+impl Cache {
+    /// Opens the cache in `dir`, creating it if need be. `max` caps its bytes.
+    pub fn open(runtime: &Runtime, dir: &Path, max: Option<u64>) -> Result<Arc<Self>> {
+        let layout = CacheLayout::new(dir);
+        let folder = SharedFolder::open(runtime, &layout)?;
+        Ok(Self::of(runtime, layout, folder, max))
+    }
+
+    /// Looks at the cache in `dir` without creating, touching or writing anything.
+    pub fn peek(runtime: &Runtime, dir: &Path) -> Arc<Self> {
+        Self::of(runtime, CacheLayout::new(dir), None, None)
+    }
+
+    /// Whether `dir` is known to hold no cache.
+    pub fn is_absent(dir: &Path) -> bool {
+        CacheLayout::new(dir).version.try_exists().is_ok_and(|exists| !exists)
+    }
+
+    fn of(
+        runtime: &Runtime,
+        layout: CacheLayout,
+        folder: Option<SharedFolder>,
+        max: Option<u64>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            runtime: runtime.clone(),
+            layout,
+            folder,
+            max,
+            capacity: Mutex::default(),
+            writing: RwLock::default(),
+            flushing: Mutex::default(),
+            met_frozen_holder: AtomicBool::new(false),
+        })
+    }
+
+    /// The frames held of `stream`, in stream order.
+    pub fn frames(&self, stream: StreamId) -> Vec<Frame> {
+        let names = layout::entries(&self.layout.stream(stream));
+        let mut frames: Vec<_> = names.filter_map(|(name, _)| layout::frame_of(&name)).collect();
+        frames.sort_unstable();
+        frames
+    }
+
+    /// Makes `buf` the frame's stored bytes, unverified. False if they are not all there.
+    pub fn read(&self, stream: StreamId, frame: &Frame, buf: &mut Vec<u8>) -> bool {
+        let Ok(file) = folder::open(&self.layout.frame(stream, frame)) else { return false };
+        let len = frame.stored_len as usize;
+        buf.clear();
+        buf.reserve(len);
+        while buf.len() < len {
+            match rustix::io::read(&file, rustix::buffer::spare_capacity(buf)) {
+                Ok(1..) | Err(rustix::io::Errno::INTR) => {}
+                Ok(0) | Err(_) => return false,
+            }
+        }
+        buf.truncate(len);
+        true
+    }
+
+    /// Keeps a frame that the caller has verified, if there is room.
+    pub fn keep(&self, stream: StreamId, frame: &Frame, stored: &[u8]) {
+        self.write(&self.layout.frame(stream, frame), stored);
+    }
+
+    /// Removes a damaged frame.
+    pub fn discard(&self, stream: StreamId, frame: &Frame) {
+        if self.folder.is_some() {
+            let _ = fs::remove_file(self.layout.frame(stream, frame));
+        }
+    }
+
+    pub fn manifest(&self, digest: Digest) -> Option<Arc<Manifest>> {
+        // A record starts with its manifest.
+        [self.layout.manifest(digest), self.layout.record(digest)]
+            .iter()
+            .find_map(|path| self.load(path, |bytes| decode_manifest(bytes, digest)))
+            .map(Arc::new)
+    }
+
+    pub fn keep_manifest(&self, manifest: &Manifest) {
+        self.write(&self.layout.manifest(manifest.digest()), &encode_manifest(manifest));
+    }
+
+    pub fn record(&self, digest: Digest) -> Option<Record> {
+        self.load(&self.layout.record(digest), |bytes| Record::decode(bytes, digest))
+    }
+
+    /// Replaces any other record of the same digest.
+    pub fn keep_record(&self, record: &Record) {
+        if let Ok(encoded) = record.encode() {
+            self.write(&self.layout.record(record.digest()), &encoded.bytes);
+        }
+    }
+
+    /// Marks `stream` as used just now.
+    pub fn touch(&self, stream: StreamId) {
+        self.stamp(&self.layout.stream(stream));
+    }
+
+    fn stamp(&self, path: &Path) {
+        if self.folder.is_some() {
+            folder::stamp(path);
+        }
+    }
+
+    fn load<T>(&self, path: &Path, decode: impl FnOnce(&[u8]) -> Result<T>) -> Option<T> {
+        let value = decode(&read_file(path, MAX_RECORD_BYTES)?).ok()?;
+        self.stamp(path);
+        Some(value)
+    }
+
+    fn write(&self, path: &Path, bytes: &[u8]) {
+        let Some(folder) = &self.folder else { return };
+        // A node's peer and its client both keep what passes from one to the other.
+        if read_file(path, bytes.len() as u64).is_some_and(|held| held == bytes) {
+            return self.stamp(path);
+        }
+        let Some(admission) = self.admit(bytes.len() as u64) else { return };
+        let published = folder.publish(path, bytes);
+        drop(admission);
+        match published {
+            Ok(file) => self.bound_dirty_pages(file),
+            Err(error) => self.write_failed(path, bytes.len() as u64, &error),
+        }
+    }
+
+    /// Dirty pages count toward a container's memory limit and cannot be reclaimed.
+    fn bound_dirty_pages(&self, file: File) {
+        if self.runtime.limits().memory.is_none() {
+            return;
+        }
+        let most = self.runtime.limits().budget(32 << 20, 16) as usize / MAX_STORED_FRAME_BYTES;
+        let _ = disk::start_write_back(&file, None);
+        let oldest = {
+            let mut flushing = self.flushing.lock();
+            flushing.push_back(file);
+            if flushing.len() > most { flushing.pop_front() } else { None }
+        };
+        if let Some(oldest) = oldest {
+            let _ = disk::await_write_back(&oldest);
+        }
+    }
+}
+
+/// The content of a regular file of at most `limit` bytes.
+fn read_file(path: &Path, limit: u64) -> Option<Vec<u8>> {
+    let file = folder::open(path).ok()?;
+    let len = file.metadata().ok().filter(|meta| meta.is_file() && meta.len() <= limit)?.len();
+    let mut bytes = Vec::with_capacity(len as usize);
+    file.take(len).read_to_end(&mut bytes).ok()?;
+    Some(bytes)
+}

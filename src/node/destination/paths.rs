@@ -1,0 +1,214 @@
+//! A destination's path, the hidden names beside it, and what is there now.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Component, Path, PathBuf};
+
+use rustix::fs::{Access, AtFlags, CWD, StatxAttributes, StatxFlags, accessat, statx};
+
+use super::flush::sync_file;
+use crate::digest::Checksum;
+use crate::error::{Error, IoContext, Kind, Result, Setting};
+use crate::format::manifest::MAX_NAME_BYTES;
+use crate::text::escaped;
+
+/// Leaves room for the longest suffix within a name's 255 bytes.
+const MAX_PLAIN_NAME_BYTES: usize = 200;
+
+#[derive(Clone, Debug)]
+pub struct DestinationPaths {
+    pub dest: PathBuf,
+    pub parent: PathBuf,
+}
+
+#[derive(Clone, Copy)]
+pub enum Sidecar {
+    Lock,
+    Receipt,
+    /// The receipt of a tree that is about to take the destination's place, or just has.
+    NextReceipt,
+    Staging,
+}
+
+/// `dest` as an absolute path without `.`, `..` or a trailing slash. Links stay as they were named.
+pub fn absolute(dest: &Path) -> Result<PathBuf> {
+    if dest.as_os_str().is_empty() {
+        return Err(Error::invalid("the destination is an empty path").hint("name a folder"));
+    }
+    let mut path = PathBuf::new();
+    for step in std::path::absolute(dest).at("find", dest)?.components() {
+        if step != Component::ParentDir {
+            path.push(step);
+            continue;
+        }
+        if path.is_symlink() {
+            path = fs::canonicalize(&path).at("follow the link", &path)?;
+        }
+        path.pop();
+    }
+    Ok(path)
+}
+
+impl DestinationPaths {
+    pub fn of(dest: &Path) -> Result<Self> {
+        let dest = absolute(dest)?;
+        let parent = dest.parent().ok_or_else(|| mount_point(&dest))?.to_owned();
+        if dest.iter().any(|name| name.len() > MAX_NAME_BYTES) {
+            let cause = format!("{} has a name longer than 255 bytes", escaped(dest.display()));
+            return Err(Error::invalid(cause).hint("choose a shorter one"));
+        }
+        Ok(Self { dest, parent })
+    }
+
+    pub fn sidecar(&self, what: Sidecar) -> PathBuf {
+        self.hidden(match what {
+            Sidecar::Lock => "lock",
+            Sidecar::Receipt => "receipt",
+            Sidecar::NextReceipt => "receipt-next",
+            Sidecar::Staging => "staging",
+        })
+    }
+
+    pub fn hidden(&self, suffix: &str) -> PathBuf {
+        let name = self.dest.file_name().unwrap_or_default();
+        let mut hidden = OsString::from(".");
+        match name.len() {
+            ..=MAX_PLAIN_NAME_BYTES => hidden.push(name),
+            _ => hidden.push(Checksum::of(name.as_bytes()).hex()),
+        }
+        hidden.push(format!(".onggi-{suffix}"));
+        self.parent.join(hidden)
+    }
+
+    /// Whether the destination is a folder with something in it. Fails if it can never be used.
+    pub fn is_occupied(&self) -> Result<bool> {
+        let found = match self.dest.symlink_metadata() {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(false),
+            Err(error) if error.kind() == ErrorKind::NotADirectory => {
+                return Err(in_the_way(self.nearest_existing(), "not a folder"));
+            }
+            found => found.at("look at", &self.dest)?,
+        };
+        if found.is_symlink() {
+            return Err(in_the_way(&self.dest, "a symbolic link"));
+        } else if !found.is_dir() {
+            return Err(in_the_way(&self.dest, "a file"));
+        } else if is_mount_point(&self.dest) {
+            return Err(mount_point(&self.dest));
+        }
+        match fs::read_dir(&self.dest) {
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => Ok(true),
+            listing => Ok(listing.at("list", &self.dest)?.next().is_some()),
+        }
+    }
+
+    pub fn foreign(&self) -> Error {
+        let dest = escaped(self.dest.display());
+        let receipt = self.sidecar(Sidecar::Receipt);
+        if accessat(CWD, &receipt, Access::READ_OK, AtFlags::EACCESS)
+            == Err(rustix::io::Errno::ACCESS)
+        {
+            return Error::new(
+                Kind::Exists,
+                format!("{dest} holds files whose receipt this user may not read"),
+            )
+            .hint("run as the user who prepared them, or choose another folder");
+        }
+        Error::new(Kind::Exists, format!("{dest} holds files that onggi did not publish")).adjust(
+            Setting::Destination,
+            "move them away or choose another folder, since not even --replace touches them",
+        )
+    }
+
+    /// The parent, or the folder in which the missing parents would be created.
+    pub fn nearest_existing(&self) -> &Path {
+        let exists = |path: &&Path| path.symlink_metadata().is_ok();
+        self.parent.ancestors().find(exists).unwrap_or(&self.parent)
+    }
+
+    pub fn create_parents(&self, sync: bool) -> Result<()> {
+        let existing = self.nearest_existing();
+        fs::create_dir_all(&self.parent).map_err(|error| unwritable(existing, &error))?;
+        if sync {
+            let changed = self.parent.ancestors().skip(1).take_while(|at| at.starts_with(existing));
+            for folder in changed {
+                // A folder may be writable without being readable.
+                if let Ok(opened) = File::open(folder) {
+                    sync_file(&opened).at("flush", folder)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub fn check_writable(&self, replacing: bool) -> Result<()> {
+        // Moving the old tree into the staging folder rewrites its `..`.
+        let old = replacing.then_some(self.dest.as_path());
+        for folder in [self.nearest_existing()].into_iter().chain(old) {
+            let wanted = Access::WRITE_OK | Access::EXEC_OK;
+            // Filters on system calls make this one fail for other reasons, which prove nothing.
+            if let Err(error) = accessat(CWD, folder, wanted, AtFlags::EACCESS)
+                && matches!(error.raw_os_error(), libc::EACCES | libc::EROFS | libc::ENOENT)
+            {
+                return Err(unwritable(folder, &error.into()));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A failure to create something in `folder`, with what it takes to see why.
+pub fn unwritable(folder: &Path, source: &std::io::Error) -> Error {
+    let mut error = Error::io("write in", folder, source);
+    if let (ErrorKind::PermissionDenied, Ok(found)) = (source.kind(), folder.metadata()) {
+        let (owner, group, mode) = (found.uid(), found.gid(), found.mode() & 0o7777);
+        let us = rustix::process::geteuid().as_raw();
+        error.cause += &format!(" (owner {owner}:{group}, mode {mode:04o}; our UID is {us})");
+        return error.hint("choose a folder that this user may write, or set fsGroup in a pod");
+    }
+    error
+}
+
+fn in_the_way(path: &Path, what: &str) -> Error {
+    Error::new(Kind::Exists, format!("{} exists and is {what}", escaped(path.display())))
+        .hint("move it away or choose another folder")
+}
+
+fn mount_point(dest: &Path) -> Error {
+    let cause = format!("{} is a mount point, which no rename can fill", escaped(dest.display()));
+    let inside = dest.join("ready");
+    Error::invalid(cause)
+        .hint(format!("use a folder inside it, such as {}", escaped(inside.display())))
+}
+
+pub fn is_mount_point(folder: &Path) -> bool {
+    const ROOT: StatxAttributes = StatxAttributes::MOUNT_ROOT;
+    match statx(CWD, folder, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty()) {
+        Ok(found) if found.stx_attributes_mask.contains(ROOT) => {
+            found.stx_attributes.contains(ROOT)
+        }
+        // Before Linux 5.8. Device numbers would miss a bind mount, so they are the last resort.
+        _ => match (fs::read("/proc/self/mountinfo"), fs::canonicalize(folder)) {
+            (Ok(table), Ok(real)) => lists_mount(&table, &real),
+            _ => {
+                let device = |path: &Path| path.metadata().map(|found| found.dev()).ok();
+                device(folder) != device(&folder.join(".."))
+            }
+        },
+    }
+}
+
+pub(super) fn lists_mount(mountinfo: &[u8], folder: &Path) -> bool {
+    let mut escaped = Vec::new();
+    for &byte in folder.as_os_str().as_bytes() {
+        match byte {
+            b' ' | b'\t' | b'\n' | b'\\' => escaped.extend(format!("\\{byte:03o}").bytes()),
+            _ => escaped.push(byte),
+        }
+    }
+    let mut lines = mountinfo.split(|&byte| byte == b'\n');
+    lines.any(|line| line.split(|&byte| byte == b' ').nth(4) == Some(&escaped))
+}

@@ -1,0 +1,134 @@
+//! The addresses that users give for peers and for listening.
+
+use std::fmt;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::str::FromStr;
+
+use url::{Host, Url};
+
+use crate::error::{Error, Result, Setting};
+use crate::text::escaped;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PeerUrl {
+    host: Host,
+    port: u16,
+}
+
+impl PeerUrl {
+    pub(super) async fn resolve(&self) -> std::io::Result<Vec<SocketAddr>> {
+        let name = self.to_string();
+        // A thread of its own, because a runtime that shuts down waits for its blocking threads
+        // and a resolver can hang for a long time.
+        let (done, addresses) = tokio::sync::oneshot::channel();
+        std::thread::Builder::new()
+            .spawn(move || done.send(name.to_socket_addrs().map(Vec::from_iter)))?;
+        addresses.await.map_err(std::io::Error::other)?
+    }
+}
+
+impl fmt::Display for PeerUrl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.host, self.port)
+    }
+}
+
+impl FromStr for PeerUrl {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let text = text.trim();
+        if text.contains(['@', '?']) {
+            return Err(Error::invalid("a peer's URL takes no credentials and no query")
+                .adjust(Setting::Peers, "put the token in ONGGI_PEER_TOKEN"));
+        }
+        let refused = |why: &str| {
+            Error::invalid(format!("the peer '{}' {why}", escaped(text)))
+                .hint("write it as http://host:port")
+        };
+        let (scheme, rest) = text.split_once("://").unwrap_or(("", text));
+        if !(scheme.is_empty() || scheme.eq_ignore_ascii_case("http")) {
+            return Err(refused("is not plain HTTP"));
+        }
+        let url = Url::parse(&format!("http://{rest}")).map_err(|_| refused("is not a URL"))?;
+        if url.path() != "/" || url.fragment().is_some() {
+            return Err(refused("has a path"));
+        }
+        let host = url.host().ok_or_else(|| refused("has no host"))?.to_owned();
+        // The parser drops a port of 80. Without a scheme there is no default to fall back on.
+        let means_80 = !scheme.is_empty() || rest.trim_end_matches('/').ends_with(":80");
+        let port = url.port().or(means_80.then_some(80)).filter(|&port| port != 0);
+        Ok(Self { host, port: port.ok_or_else(|| refused("has no port"))? })
+    }
+}
+
+/// Refuses an address that cannot be listened on, or that would be open to others without a token.
+pub fn check_listen(listen: &str, token: Option<&str>) -> Result<()> {
+    listen_addresses(listen, token).map(drop)
+}
+
+pub(super) fn listen_addresses(listen: &str, token: Option<&str>) -> Result<Vec<SocketAddr>> {
+    let full = if listen.starts_with(':') { format!("0.0.0.0{listen}") } else { listen.into() };
+    let addresses = full.to_socket_addrs().map(Vec::from_iter).map_err(|_| {
+        Error::invalid(format!("'{}' is not an address to listen on", escaped(listen)))
+            .hint("write it as 127.0.0.1:7420, 0.0.0.0:7420 or [::]:7420")
+    })?;
+    let is_local = addresses.iter().all(|address| address.ip().to_canonical().is_loopback());
+    match super::trimmed(token) {
+        None if !is_local => Err(Error::invalid(format!(
+            "listening on {} would give the cache to anyone who can reach it",
+            escaped(listen)
+        ))
+        .adjust(
+            Setting::Peers,
+            "set ONGGI_PEER_TOKEN here and on the clients, or listen on 127.0.0.1",
+        )),
+        Some(token) if token.contains(char::is_control) => {
+            Err(Error::invalid("ONGGI_PEER_TOKEN has a line break or another control character")
+                .hint("use one line of text, such as the output of `openssl rand -hex 32`"))
+        }
+        _ => Ok(addresses),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn peers_are_read_as_people_write_them() {
+        for (text, meant) in [
+            ("http://node-1:7420", "node-1:7420"),
+            (" HTTP://Node-1:7420/ ", "node-1:7420"),
+            ("node-1:7420", "node-1:7420"),
+            ("node-1:80", "node-1:80"),
+            ("http://node-1", "node-1:80"),
+            ("[::1]:7420", "[::1]:7420"),
+        ] {
+            assert_eq!(text.parse::<PeerUrl>().unwrap().to_string(), meant);
+        }
+        for text in ["", "node", "https://node:1", "node:0", "node:70000", "node:1/v1", "a b:1"] {
+            assert!(text.parse::<PeerUrl>().is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_password_in_a_url_is_not_repeated() {
+        let error = "http://me:hunter2@node:1".parse::<PeerUrl>().unwrap_err();
+        assert!(!error.to_string().contains("hunter2"));
+    }
+
+    #[test]
+    fn only_loopback_needs_no_token() {
+        for listen in ["127.0.0.1:0", "[::1]:1"] {
+            assert!(check_listen(listen, None).is_ok(), "{listen}");
+        }
+        for listen in ["0.0.0.0:1", ":1", "[::]:1"] {
+            assert!(check_listen(listen, None).is_err(), "{listen}");
+            assert!(check_listen(listen, Some(" \n")).is_err(), "{listen}");
+            assert!(check_listen(listen, Some("secret\n")).is_ok(), "{listen}");
+        }
+        assert!(check_listen("7070", Some("secret")).is_err());
+        assert!(check_listen(":1", Some("two\nlines")).is_err());
+    }
+}

@@ -1,0 +1,164 @@
+//! Writing the files of a staged tree.
+
+mod early_flush;
+mod throttle;
+
+use std::fs::File;
+use std::ops::Range;
+use std::os::fd::AsFd;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+use rustix::fs::{FallocateFlags, Mode, OFlags};
+use rustix::io::Errno;
+
+use self::early_flush::EarlyFlush;
+use self::throttle::Throttle;
+use super::Sink;
+use crate::diff::FilePosition;
+use crate::disk::start_write_back;
+use crate::error::{Error, Result};
+use crate::format::manifest::Manifest;
+use crate::format::span::{SPAN_BYTES, span_count};
+use crate::runtime::Runtime;
+
+/// Beyond this many, a file is opened for each use, so that any limit on descriptors will do.
+const MOST_KEPT_OPEN: usize = 128;
+const STAGED_MODE: Mode = Mode::RUSR.union(Mode::WUSR);
+
+pub struct TreeWriter {
+    root: Arc<dyn AsFd + Send + Sync>,
+    /// What errors call the tree: its destination, since staging is gone by the time they are read.
+    reported_root: PathBuf,
+    manifest: Arc<Manifest>,
+    states: Vec<Mutex<State>>,
+    kept_open: AtomicUsize,
+    will_flush: bool,
+    early_flush: Option<EarlyFlush>,
+    throttle: Option<Throttle>,
+}
+
+#[derive(Default)]
+struct State {
+    exists: bool,
+    handle: Option<Arc<File>>,
+    verified_spans: usize,
+}
+
+impl TreeWriter {
+    /// `root` is held for as long as anything may be written below it.
+    pub fn new(
+        root: Arc<dyn AsFd + Send + Sync>,
+        reported_root: &Path,
+        manifest: &Arc<Manifest>,
+        runtime: &Runtime,
+        will_flush: bool,
+    ) -> Self {
+        let early_flush = || EarlyFlush::for_writing(manifest.logical_bytes(), &root, runtime);
+        Self {
+            early_flush: will_flush.then(early_flush).flatten(),
+            root,
+            reported_root: reported_root.into(),
+            manifest: manifest.clone(),
+            states: manifest.files().map(|_| Mutex::default()).collect(),
+            kept_open: 0.into(),
+            will_flush,
+            throttle: Throttle::for_writing(manifest.logical_bytes(), runtime),
+        }
+    }
+
+    /// Waits for the flushes that began while the tree was written. Call it on the disk pool,
+    /// before publishing.
+    pub fn finish(&self) -> Result<()> {
+        let outcome = self.early_flush.as_ref().map_or(Ok(()), EarlyFlush::finish);
+        outcome.map_err(|source| Error::io("flush", &self.reported_root, &source))
+    }
+
+    fn failed(&self, action: &str, number: u32, source: &std::io::Error) -> Error {
+        Error::io(
+            action,
+            &self.reported_root.join(self.manifest.file(number as usize).path),
+            source,
+        )
+    }
+
+    /// `is_only_use` says that the caller is going to write the whole file at once.
+    fn open(&self, number: u32, is_only_use: bool) -> std::io::Result<Arc<File>> {
+        let mut state = self.states[number as usize].lock();
+        if let Some(handle) = &state.handle {
+            return Ok(handle.clone());
+        }
+        let entry = self.manifest.file(number as usize);
+        let create = if state.exists { OFlags::empty() } else { OFlags::CREATE | OFlags::EXCL };
+        let flags = OFlags::RDWR | OFlags::NOFOLLOW | OFlags::CLOEXEC | create;
+        let file =
+            Arc::new(File::from(rustix::fs::openat(&self.root, entry.path, flags, STAGED_MODE)?));
+        if !std::mem::replace(&mut state.exists, true) && !is_only_use {
+            // Whatever the umask, we must be able to open it again.
+            rustix::fs::fchmod(&file, STAGED_MODE)?;
+            reserve(&file, entry.size)?;
+        }
+        if !is_only_use && state.verified_spans < span_count(entry.size) {
+            if self.kept_open.fetch_add(1, Relaxed) < MOST_KEPT_OPEN {
+                state.handle = Some(file.clone());
+            } else {
+                self.kept_open.fetch_sub(1, Relaxed);
+            }
+        }
+        Ok(file)
+    }
+}
+
+/// Gives a new file its size. A large one gets its blocks too, which keeps it in one piece on disk
+/// although it is written out of order.
+fn reserve(file: &File, size: u64) -> std::io::Result<()> {
+    if size > SPAN_BYTES {
+        match rustix::fs::fallocate(file, FallocateFlags::empty(), 0, size) {
+            Err(Errno::OPNOTSUPP | Errno::NOSYS | Errno::INVAL | Errno::INTR) => {}
+            outcome => return Ok(outcome?),
+        }
+    }
+    file.set_len(size)
+}
+
+impl Sink for TreeWriter {
+    fn write(&self, to: FilePosition, bytes: &[u8]) -> Result<()> {
+        let is_whole = bytes.len() as u64 == self.manifest.file(to.file as usize).size;
+        self.open(to.file, is_whole)
+            .and_then(|file| file.write_all_at(bytes, to.offset))
+            .and_then(|()| match &self.throttle {
+                Some(throttle) => {
+                    throttle.wrote(to.file, bytes.len(), |number| self.open(number, true))
+                }
+                None => Ok(()),
+            })
+            .map_err(|source| self.failed("write", to.file, &source))
+    }
+
+    fn read(&self, from: FilePosition, buffer: &mut [u8]) -> Result<()> {
+        self.open(from.file, false)
+            .and_then(|file| file.read_exact_at(buffer, from.offset))
+            .map_err(|source| self.failed("read back", from.file, &source))
+    }
+
+    fn verified(&self, number: u32, range: Range<u64>) -> Result<()> {
+        let spans = span_count(self.manifest.file(number as usize).size);
+        let mut state = self.states[number as usize].lock();
+        state.verified_spans += 1;
+        let handle = state.handle.clone();
+        if state.verified_spans == spans && state.handle.take().is_some() {
+            self.kept_open.fetch_sub(1, Relaxed);
+        }
+        drop(state);
+        // The disk works while we do, and the final flush finds little left.
+        if let Some(file) = handle.filter(|_| self.will_flush && spans > 1) {
+            let bytes = range.end - range.start;
+            start_write_back(&file, Some(range)).map_err(|e| self.failed("write", number, &e))?;
+            self.early_flush.iter().for_each(|early| early.sent(bytes));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,278 @@
+//! Reading, hashing and chunking a tree on all cores, with the result of doing it in order.
+//!
+//! Each span is chunked from its own start, where the true sequence of cuts rarely has one. The two
+//! sequences meet within a few chunks, so only those few are cut again once the true one is known.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use mincdc::{MinCdcHash4, SliceChunker};
+
+use super::buffers::Pool;
+use super::fingerprint::fingerprints;
+use crate::digest::Checksum;
+use crate::error::Result;
+use crate::format::codec::WIDEST_WORD;
+use crate::format::span::{SPAN_BYTES, SpanHash, SpanHasher, span_count, span_range};
+use crate::runtime::Operation;
+use crate::tree::SourceTree;
+
+// No reader depends on these, but a push shares bytes only with pushes that cut alike.
+const MIN_CHUNK: usize = 1 << 10;
+const MAX_VARIED_CHUNK: usize = 7 << 10;
+pub const MAX_CHUNK: usize = 16 << 10;
+
+const BLOCK_BYTES: usize = SPAN_BYTES as usize + MAX_CHUNK;
+/// A span is read, hashed, cut and fingerprinted this much at a time, while it is in the
+/// processor's cache.
+const SLICE_BYTES: usize = 256 << 10;
+const MOST_FILES_IN_BLOCK: usize = 256;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Content {
+    Zeros,
+    Data(Checksum),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Cut {
+    /// From the start of the span.
+    start: u32,
+    len: u32,
+    content: Content,
+}
+
+/// One span of a file, and the chunks that start in it.
+pub struct Part {
+    pub file: usize,
+    pub span: usize,
+    pub hash: SpanHash,
+    span_len: usize,
+    /// Where the block has the span, followed by as much of the next as a chunk could reach.
+    bytes: Range<usize>,
+    cuts: Vec<Cut>,
+}
+
+/// One span of a large file, or several small files.
+pub struct Block {
+    pub parts: Vec<Part>,
+    pub buffer: Bytes,
+}
+
+impl Block {
+    /// Each chunk of `part`, with its offset in the file.
+    pub fn chunks<'a>(&'a self, part: &'a Part) -> impl Iterator<Item = (u64, Content, &'a [u8])> {
+        let bytes = &self.buffer[part.bytes.clone()];
+        part.cuts.iter().map(move |cut| {
+            let offset = part.span as u64 * SPAN_BYTES + u64::from(cut.start);
+            (offset, cut.content, &bytes[cut.start as usize..][..cut.len as usize])
+        })
+    }
+}
+
+/// The blocks of a tree, in order.
+pub struct Blocks {
+    op: Operation,
+    tree: Arc<SourceTree>,
+    /// The file and the span that are next to be read.
+    unread: (usize, usize),
+    reading: VecDeque<BoxFuture<'static, Result<Block>>>,
+    buffers: Pool,
+    /// What the last chunk of the span before took from the start of the next.
+    overhang: Vec<u8>,
+}
+
+impl Blocks {
+    pub fn start(op: &Operation, tree: Arc<SourceTree>) -> Self {
+        let mut blocks = Self {
+            op: op.clone(),
+            tree,
+            unread: (0, 0),
+            reading: VecDeque::new(),
+            buffers: Pool::default(),
+            overhang: Vec::new(),
+        };
+        blocks.read_ahead();
+        blocks
+    }
+
+    pub async fn next(&mut self) -> Result<Option<Block>> {
+        let Some(reading) = self.reading.pop_front() else { return Ok(None) };
+        let mut block = reading.await?;
+        self.read_ahead();
+        for part in &mut block.parts {
+            let bytes = &block.buffer[part.bytes.clone()];
+            // These bytes were read twice, once for the recipe and once for the file's hash.
+            if !bytes.starts_with(&self.overhang) {
+                return Err(self.tree.files[part.file].changed());
+            }
+            let end = align(&mut part.cuts, bytes, part.span_len, self.overhang.len());
+            self.overhang = bytes[part.span_len..end].to_vec();
+            self.op.progress().advance(part.span_len as u64);
+        }
+        Ok(Some(block))
+    }
+
+    fn read_ahead(&mut self) {
+        while self.reading.len() <= self.op.limits().threads
+            && self.unread.0 < self.tree.files.len()
+        {
+            let parts = self.next_parts();
+            let (tree, buffers) = (self.tree.clone(), self.buffers.clone());
+            let read = self.op.cpu().run(move || read_block(&tree, parts, &buffers));
+            self.reading.push_back(read.boxed());
+        }
+    }
+
+    fn next_parts(&mut self) -> Vec<Part> {
+        let mut parts = Vec::new();
+        let mut used = 0;
+        while let Some(source) = self.tree.files.get(self.unread.0) {
+            let (file, span) = self.unread;
+            let range = span_range(source.size, span);
+            let len = (source.size - range.start).min(BLOCK_BYTES as u64) as usize;
+            if used + len > BLOCK_BYTES || parts.len() == MOST_FILES_IN_BLOCK {
+                break;
+            }
+            let span_len = (range.end - range.start) as usize;
+            let bytes = used..used + len;
+            parts.push(Part { file, span, hash: [0; 32], span_len, bytes, cuts: Vec::new() });
+            used += len;
+            let is_last = span + 1 == span_count(source.size);
+            self.unread = if is_last { (file + 1, 0) } else { (file, span + 1) };
+        }
+        parts
+    }
+}
+
+fn read_block(tree: &SourceTree, mut parts: Vec<Part>, buffers: &Pool) -> Result<Block> {
+    let mut buffer = buffers.lend(parts.last().map_or(0, |part| part.bytes.end));
+    for part in &mut parts {
+        let source = &tree.files[part.file];
+        let bytes = &mut buffer.bytes[part.bytes.clone()];
+        let mut hasher = SpanHasher::new(source.size, part.span);
+        let (mut read, mut cut) = (0, 0);
+        for start in (0..part.span_len.max(1)).step_by(SLICE_BYTES) {
+            let end = part.span_len.min(start + SLICE_BYTES);
+            let reach = bytes.len().min(end + MAX_CHUNK);
+            source.read_at(part.span as u64 * SPAN_BYTES + read as u64, &mut bytes[read..reach])?;
+            read = reach;
+            hasher.update(&bytes[start..end]);
+            cut = cut_some(&bytes[..read], cut..end, &mut part.cuts);
+        }
+        part.hash = hasher.finish();
+    }
+    Ok(Block { parts, buffer: Bytes::from_owner(buffer) })
+}
+
+/// Appends the chunks that start within `starts`, and returns where the last one ends.
+fn cut_some(bytes: &[u8], starts: Range<usize>, cuts: &mut Vec<Cut>) -> usize {
+    let mut chunks = Vec::new();
+    let mut end = starts.start;
+    while end < starts.end {
+        let window = &bytes[end..bytes.len().min(end + MAX_CHUNK)];
+        let len = first_chunk_len(window);
+        chunks.push(&window[..len]);
+        end += len;
+    }
+    let data: Vec<_> = chunks.iter().copied().filter(|chunk| !is_zeros(chunk)).collect();
+    let mut fingerprints = fingerprints(&data).into_iter();
+    let mut start = starts.start as u32;
+    for chunk in chunks {
+        let fingerprint = if is_zeros(chunk) { None } else { fingerprints.next() };
+        cuts.push(Cut {
+            start,
+            len: chunk.len() as u32,
+            content: fingerprint.map_or(Content::Zeros, Content::Data),
+        });
+        start += chunk.len() as u32;
+    }
+    end
+}
+
+fn first_chunk_len(window: &[u8]) -> usize {
+    // In one word repeated, all cuts tie and the earliest would win, making many extents.
+    if window.len() <= WIDEST_WORD || window.starts_with(&window[WIDEST_WORD..]) {
+        return window.len();
+    }
+    let mut chunks = SliceChunker::new(window, MIN_CHUNK, MAX_VARIED_CHUNK, MinCdcHash4::new());
+    chunks.next().map_or(window.len(), |chunk| chunk.len())
+}
+
+fn is_zeros(bytes: &[u8]) -> bool {
+    bytes[0] == 0 && bytes[1..] == bytes[..bytes.len() - 1]
+}
+
+/// Makes `cuts` the sequence that begins at `start`, and returns where it ends.
+fn align(cuts: &mut Vec<Cut>, bytes: &[u8], span_len: usize, mut start: usize) -> usize {
+    let mut lead = Vec::new();
+    let rejoined = loop {
+        match cuts.binary_search_by_key(&(start as u32), |cut| cut.start) {
+            Ok(place) => break place,
+            Err(_) if start >= span_len => break cuts.len(),
+            Err(_) => start = cut_some(bytes, start..start + 1, &mut lead),
+        }
+    };
+    cuts.splice(..rejoined, lead);
+    cuts.last().map_or(start, |last| (last.start + last.len) as usize)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::runtime::Operation;
+    use crate::tree::{ScanOptions, scan};
+
+    #[test]
+    fn a_repeated_word_is_cut_into_the_longest_chunks() {
+        for word in [&[0][..], &[0xff], &1f32.to_le_bytes(), &0.1f64.to_le_bytes()] {
+            assert_eq!(first_chunk_len(&word.repeat(MAX_CHUNK / word.len())), MAX_CHUNK);
+        }
+    }
+
+    #[test]
+    fn cuts_fall_back_into_step_after_a_shift_even_in_four_bit_values() {
+        for mask in [0xff, 0x0f] {
+            let mut bytes = vec![0; 256 << 10];
+            blake3::Hasher::new().finalize_xof().fill(&mut bytes);
+            bytes.iter_mut().for_each(|byte| *byte &= mask);
+            let (mut whole, mut shifted) = (Vec::new(), Vec::new());
+            cut_some(&bytes, 0..bytes.len(), &mut whole);
+            for shift in (1..50_000).step_by(997) {
+                shifted.clear();
+                cut_some(&bytes, shift..bytes.len(), &mut shifted);
+                assert!(shifted.iter().filter(|cut| !whole.contains(cut)).count() <= 8, "{shift}");
+            }
+        }
+    }
+
+    #[tokio::test]
+    async fn chunking_by_spans_gives_the_cuts_of_one_pass() {
+        let span = SPAN_BYTES as usize;
+        let mut bytes = vec![0; 3 * span + 100];
+        blake3::Hasher::new().finalize_xof().fill(&mut bytes);
+        // Across a span's edge, the cuts of repeating bytes never meet.
+        bytes[2 * span - 50_000..2 * span + 90_000].fill(7);
+        bytes[100_000..200_000].fill(0);
+        let mut cuts = Vec::new();
+        cut_some(&bytes, 0..bytes.len(), &mut cuts);
+        let expected: Vec<_> =
+            cuts.iter().map(|cut| (u64::from(cut.start), cut.content, cut.len as usize)).collect();
+
+        let dir = tempfile::tempdir().unwrap();
+        std::fs::write(dir.path().join("weights"), &bytes).unwrap();
+        let tree = scan(dir.path(), &ScanOptions::default()).unwrap();
+        let mut blocks = Blocks::start(&Operation::seeded(0), Arc::new(tree));
+        let mut found = Vec::new();
+        while let Some(block) = blocks.next().await.unwrap() {
+            let chunks = block.parts.iter().flat_map(|part| block.chunks(part));
+            found.extend(chunks.map(|(offset, content, bytes)| (offset, content, bytes.len())));
+        }
+        assert_eq!(found, expected);
+        assert!(found.iter().any(|chunk| chunk.1 == Content::Zeros));
+    }
+}

@@ -1,0 +1,175 @@
+//! The chunk tables that a push has in memory: a bounded number, searchable by fingerprint.
+
+use hashbrown::HashTable;
+
+use crate::digest::{Checksum, StreamId};
+use crate::format::pack::{Chunk, PackRef};
+
+pub const MOST_CHUNKS_IN_TABLE: usize = 1 << 16;
+/// A chunk's share of its table and of the hash table.
+pub const BYTES_PER_CHUNK: u64 = 32;
+/// Even a tiny table counts for this many chunks, which bounds the number of tables.
+const LEAST_WEIGHT: usize = 256;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ChunkLocation {
+    pub stream: StreamId,
+    pub offset: u32,
+    /// `None` while the pack is this push's own.
+    pub pack: Option<PackRef>,
+}
+
+pub struct Table {
+    pub stream: StreamId,
+    pub pack: Option<PackRef>,
+    /// The pack's number in the index. A table without one cannot be loaded again, so it stays.
+    pub indexed: Option<u32>,
+    pub chunks: Vec<Chunk>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Spot {
+    table: u16,
+    chunk: u16,
+}
+
+struct Slot {
+    table: Table,
+    last_used: u64,
+}
+
+#[derive(Default)]
+pub struct ChunkTables {
+    slots: Vec<Option<Slot>>,
+    spots: HashTable<Spot>,
+    weight: usize,
+    clock: u64,
+    last_found: Option<Spot>,
+}
+
+fn chunk_at(slots: &[Option<Slot>], spot: Spot) -> Option<&Chunk> {
+    slots[usize::from(spot.table)].as_ref()?.table.chunks.get(usize::from(spot.chunk))
+}
+
+impl ChunkTables {
+    /// Lengths are compared too, since trailing zeros do not change a fingerprint.
+    fn holds(&self, spot: Spot, fingerprint: Checksum, len: u16) -> bool {
+        chunk_at(&self.slots, spot)
+            .is_some_and(|chunk| (chunk.fingerprint, chunk.len) == (fingerprint, len))
+    }
+
+    fn spot_of(&self, fingerprint: Checksum, len: u16) -> Option<Spot> {
+        self.spots.find(fingerprint.prefix(), |&spot| self.holds(spot, fingerprint, len)).copied()
+    }
+
+    pub fn contains(&self, fingerprint: Checksum, len: u16) -> bool {
+        self.spot_of(fingerprint, len).is_some()
+    }
+
+    /// Where a chunk is stored. The chunk after the last one found is tried first: that keeps
+    /// extents long where a chunk is stored more than once.
+    pub fn find(&mut self, fingerprint: Checksum, len: u16) -> Option<ChunkLocation> {
+        let following =
+            self.last_found.map(|last| Spot { chunk: last.chunk.wrapping_add(1), ..last });
+        let spot = following
+            .filter(|&spot| self.holds(spot, fingerprint, len))
+            .or_else(|| self.spot_of(fingerprint, len))?;
+        self.last_found = Some(spot);
+        self.clock += 1;
+        let Slot { table, last_used } = self.slots[usize::from(spot.table)].as_mut()?;
+        *last_used = self.clock;
+        let offset = table.chunks[usize::from(spot.chunk)].offset;
+        Some(ChunkLocation { stream: table.stream, offset, pack: table.pack })
+    }
+
+    /// Adds a table and returns its slot.
+    pub fn insert(&mut self, mut table: Table) -> usize {
+        table.chunks.truncate(MOST_CHUNKS_IN_TABLE);
+        let count = table.chunks.len();
+        let slot = self.slots.iter().position(Option::is_none).unwrap_or_else(|| {
+            self.slots.push(None);
+            self.slots.len() - 1
+        });
+        self.clock += 1;
+        self.slots[slot] = Some(Slot { table, last_used: self.clock });
+        self.weight += LEAST_WEIGHT;
+        (0..count).for_each(|chunk| self.make_findable(slot, chunk));
+        slot
+    }
+
+    pub fn append(&mut self, slot: usize, chunk: Chunk) {
+        if let Some(Slot { table, .. }) = &mut self.slots[slot] {
+            table.chunks.push(chunk);
+            let last = table.chunks.len() - 1;
+            self.make_findable(slot, last);
+        }
+    }
+
+    fn make_findable(&mut self, slot: usize, chunk: usize) {
+        let hash = |&spot: &Spot| chunk_at(&self.slots, spot).map_or(0, |c| c.fingerprint.prefix());
+        let spot = Spot { table: slot as u16, chunk: chunk as u16 };
+        self.spots.insert_unique(hash(&spot), spot, hash);
+        self.weight += 1;
+    }
+
+    pub fn table_mut(&mut self, slot: usize) -> Option<&mut Table> {
+        self.slots[slot].as_mut().map(|slot| &mut slot.table)
+    }
+
+    /// The number of chunks held, and a little for each table.
+    pub fn weight(&self) -> usize {
+        self.weight
+    }
+
+    /// Drops the table that was used longest ago, and returns its number in the index.
+    pub fn evict(&mut self) -> Option<u32> {
+        let ages = self.slots.iter().enumerate().filter_map(|(at, slot)| {
+            slot.as_ref()
+                .filter(|slot| slot.table.indexed.is_some())
+                .map(|slot| (slot.last_used, at))
+        });
+        let (_, at) = ages.min()?;
+        let table = self.slots[at].take()?.table;
+        for (n, chunk) in table.chunks.iter().enumerate() {
+            let spot = Spot { table: at as u16, chunk: n as u16 };
+            if let Ok(entry) = self.spots.find_entry(chunk.fingerprint.prefix(), |&s| s == spot) {
+                entry.remove();
+            }
+        }
+        self.weight -= LEAST_WEIGHT + table.chunks.len();
+        table.indexed
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn table(number: u8, contents: &[u8]) -> Table {
+        let chunk = |(n, content): (usize, &u8)| Chunk {
+            fingerprint: Checksum::of(&[*content]),
+            offset: n as u32,
+            len: 1,
+            starts_file: false,
+        };
+        let chunks = contents.iter().enumerate().map(chunk).collect();
+        Table { stream: StreamId([number; 16]), pack: None, indexed: Some(number.into()), chunks }
+    }
+
+    fn stream_of(tables: &mut ChunkTables, content: u8) -> Option<u8> {
+        tables.find(Checksum::of(&[content]), 1).map(|location| location.stream.0[0])
+    }
+
+    #[test]
+    fn a_run_stays_in_its_table_and_the_least_used_table_goes_first() {
+        let mut tables = ChunkTables::default();
+        tables.insert(table(1, b"ax"));
+        tables.insert(table(2, b"bx"));
+        let found = b"bxax".map(|content| stream_of(&mut tables, content));
+        assert_eq!(found, [Some(2), Some(2), Some(1), Some(1)]);
+
+        assert_eq!(tables.evict(), Some(2));
+        assert_eq!(b"bx".map(|content| stream_of(&mut tables, content)), [None, Some(1)]);
+        assert_eq!(tables.weight(), LEAST_WEIGHT + 2);
+    }
+}

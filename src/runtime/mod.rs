@@ -1,0 +1,111 @@
+//! What a process shares among its operations, and what each operation has to itself.
+//!
+//! Code below the front ends gets threads and randomness only from here, so that the simulation can
+//! replay it.
+
+mod budgets;
+mod limits;
+mod meters;
+mod operation;
+mod pool;
+mod task;
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+use tokio::task::JoinHandle;
+use tokio_util::task::TaskTracker;
+
+pub use budgets::Budgets;
+pub use limits::Limits;
+pub use meters::{Counter, Progress, Traffic, Usage};
+pub use operation::{CLEANUP_TIMEOUT, Operation, Scope};
+pub use pool::ThreadPool;
+pub use task::Task;
+
+use crate::digest::Nonce;
+
+/// These threads mostly sleep, so their number does not follow the cores.
+pub const DISK_THREADS: usize = 16;
+
+/// The pools and budgets of a process. It is cheap to clone.
+#[derive(Clone)]
+pub struct Runtime(Arc<Shared>);
+
+struct Shared {
+    limits: Limits,
+    cpu: ThreadPool,
+    disk: ThreadPool,
+    budgets: Budgets,
+    random: Mutex<StdRng>,
+    cleanups: TaskTracker,
+}
+
+impl Runtime {
+    pub fn new(limits: Limits) -> Self {
+        Self::with(limits, limits.threads, DISK_THREADS, StdRng::from_rng(&mut rand::rng()))
+    }
+
+    /// A runtime without threads, whose every choice follows from `seed`.
+    #[cfg(test)]
+    pub fn seeded(seed: u64) -> Self {
+        Self::with(Limits::of(2, None), 0, 0, StdRng::seed_from_u64(seed))
+    }
+
+    fn with(limits: Limits, cpu_threads: usize, disk_threads: usize, random: StdRng) -> Self {
+        let cleanups = TaskTracker::new();
+        // A closed tracker still takes tasks, and can be waited for at any time.
+        cleanups.close();
+        Self(Arc::new(Shared {
+            limits,
+            cpu: ThreadPool::new("onggi-cpu", cpu_threads),
+            disk: ThreadPool::new("onggi-disk", disk_threads),
+            budgets: Budgets::new(&limits),
+            random: Mutex::new(random),
+            cleanups,
+        }))
+    }
+
+    /// Starts an operation. Keep one short: its leases hold garbage back until it ends.
+    pub fn begin(&self) -> Scope {
+        Scope::new(self.clone(), StdRng::from_rng(&mut *self.0.random.lock()))
+    }
+
+    /// Waits for the clean-up of the operations that have ended or been cancelled.
+    #[cfg(test)]
+    pub async fn cleaned_up(&self) {
+        self.0.cleanups.wait().await;
+    }
+
+    pub fn limits(&self) -> Limits {
+        self.0.limits
+    }
+
+    /// For hashing, compression, and reads and writes that the page cache serves.
+    pub fn cpu(&self) -> &ThreadPool {
+        &self.0.cpu
+    }
+
+    /// For calls that may wait long: flushes, walks of a whole tree, removals and standard input.
+    pub fn disk(&self) -> &ThreadPool {
+        &self.0.disk
+    }
+
+    pub fn budgets(&self) -> &Budgets {
+        &self.0.budgets
+    }
+
+    pub fn nonce(&self) -> Nonce {
+        Nonce(self.0.random.lock().random())
+    }
+
+    /// `None` if the executor is gone, as when the process is exiting.
+    fn spawn<T: Send + 'static>(
+        &self,
+        cleanup: impl Future<Output = T> + Send + 'static,
+    ) -> Option<JoinHandle<T>> {
+        Some(self.0.cleanups.spawn_on(cleanup, &tokio::runtime::Handle::try_current().ok()?))
+    }
+}

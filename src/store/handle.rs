@@ -1,0 +1,102 @@
+//! The long-lived way to a store, from which each operation opens its own view.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::OnceCell;
+
+use super::{Safety, Store};
+use crate::backend::{Backend, Client, StoreConfig};
+use crate::error::{Error, Kind, Result, Setting};
+use crate::format::{keys, notes};
+use crate::runtime::Operation;
+
+type Configure = dyn Fn() -> Result<StoreConfig> + Send + Sync;
+
+/// Keeps connections and credentials between operations, and nothing that was read from the store.
+/// A failure to connect is not remembered. It is cheap to clone.
+#[derive(Clone)]
+pub struct StoreHandle {
+    configure: Arc<Configure>,
+    backend: Arc<OnceCell<Arc<dyn Backend>>>,
+    safety: Safety,
+}
+
+impl StoreHandle {
+    pub fn new(config: StoreConfig) -> Self {
+        Self::lazy(move || Ok(config.clone()))
+    }
+
+    /// Calls `configure` only if an operation turns out to need the store.
+    pub fn lazy(configure: impl Fn() -> Result<StoreConfig> + Send + Sync + 'static) -> Self {
+        Self { configure: Arc::new(configure), backend: Arc::default(), safety: Safety::default() }
+    }
+
+    #[cfg(test)]
+    pub fn over(backend: Arc<dyn Backend>, omitted: Option<super::Step>) -> Self {
+        Self {
+            configure: Arc::new(|| unreachable!("it is connected")),
+            backend: Arc::new(OnceCell::from(backend)),
+            safety: Safety::omitting(omitted),
+        }
+    }
+
+    pub async fn open(&self, op: &Operation) -> Result<Arc<Store>> {
+        let client = self.client(op).await?;
+        if !has_header(&client).await? {
+            let cause = format!("there is no onggi store at {}", client.location());
+            return Err(Error::new(Kind::NotFound, cause)
+                .adjust(Setting::Store, "check --store or ONGGI_STORE, or push to it first"));
+        }
+        Ok(Store::on(client, self.safety))
+    }
+
+    /// Opens the store, first making one if its location is empty or absent.
+    pub async fn open_or_create(&self, op: &Operation) -> Result<Arc<Store>> {
+        let client = self.client(op).await?;
+        if !has_header(&client).await? {
+            if client.is_empty().await? {
+                client.put(keys::HEADER, notes::encode_header().into()).await?;
+            } else if !has_header(&client).await? {
+                // Looked at twice because another push may have made the store meanwhile.
+                let cause = format!("{} is neither empty nor an onggi store", client.location());
+                return Err(Error::new(Kind::Exists, cause).hint("name a new folder or prefix"));
+            }
+        }
+        Ok(Store::on(client, self.safety))
+    }
+
+    /// Opens a store that may be down or not made yet. That will do for a peer, which only reads
+    /// frames and checks each against its checksum.
+    pub async fn open_unless_down(&self, op: &Operation, timeout: Duration) -> Result<Arc<Store>> {
+        let client = self.client(op).await?;
+        let cause = match tokio::time::timeout(timeout, self.open(op)).await {
+            Ok(Err(error)) if matches!(error.kind, Kind::Unavailable | Kind::NotFound) => {
+                error.cause
+            }
+            Ok(opened) => return opened,
+            Err(_) => format!("{} does not answer", client.location()),
+        };
+        tracing::warn!("{cause}; starting without it");
+        Ok(Store::on(client, self.safety))
+    }
+
+    async fn client(&self, op: &Operation) -> Result<Client> {
+        let connect = || async { (self.configure)()?.connect(op.runtime()).await };
+        Ok(Client::new(self.backend.get_or_try_init(connect).await?.clone(), op.clone()))
+    }
+}
+
+async fn has_header(client: &Client) -> Result<bool> {
+    let Some(header) = client.get(keys::HEADER, notes::MAX_HEADER_BYTES).await? else {
+        return Ok(false);
+    };
+    notes::check_header(&header).map(|()| true).map_err(|error| {
+        let error = error.about(format!("{} in {}", keys::HEADER, client.location()));
+        match error.kind {
+            Kind::Corrupt => error
+                .adjust(Setting::Store, "check --store, or restore that file from any other store"),
+            _ => error,
+        }
+    })
+}
