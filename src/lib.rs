@@ -2,14 +2,20 @@
 //!
 //! docs/architecture.md gives the modules' layers, and the test in `layers` holds them to it.
 
+#[cfg(feature = "kubernetes")]
+mod agent;
 mod backend;
 mod cli;
+#[cfg(feature = "kubernetes")]
+mod controller;
 mod diff;
 mod digest;
 mod disk;
 mod error;
 mod fetch;
 mod format;
+#[cfg(feature = "kubernetes")]
+mod kubernetes;
 mod names;
 mod node;
 mod ops;
@@ -17,6 +23,7 @@ mod profile;
 #[cfg(test)]
 mod properties;
 mod runtime;
+mod signing;
 #[cfg(test)]
 mod simulation;
 mod store;

@@ -30,16 +30,23 @@ impl Console {
     /// Also makes it the place where `tracing` events go.
     pub fn install(is_quiet: bool, is_verbose: bool) -> Self {
         let console = Self { is_quiet, bar: Arc::default() };
-        let level = match (is_verbose, is_quiet) {
-            (true, _) => Level::DEBUG,
-            (_, true) => Level::WARN,
-            _ => Level::INFO,
-        };
-        // Our own events only: those of the SDK can hold credentials.
-        let ours = Targets::new().with_target(env!("CARGO_CRATE_NAME"), level);
-        let subscriber = tracing_subscriber::registry().with(ours).with(console.clone());
+        let subscriber = tracing_subscriber::registry()
+            .with(our_events(is_quiet, is_verbose))
+            .with(console.clone());
         let _ = tracing::subscriber::set_global_default(subscriber);
         console
+    }
+
+    /// For a daemon: each `tracing` event is a line of JSON, and there is no progress.
+    pub fn install_structured(is_quiet: bool, is_verbose: bool) -> Self {
+        let lines = tracing_subscriber::fmt::layer()
+            .json()
+            .flatten_event(true)
+            .with_span_list(false)
+            .with_target(false);
+        let subscriber = tracing_subscriber::registry().with(our_events(is_quiet, is_verbose));
+        let _ = tracing::subscriber::set_global_default(subscriber.with(lines.with_writer(stderr)));
+        Self { is_quiet: true, bar: Arc::default() }
     }
 
     /// Writes whole lines, which the caller has made safe for a terminal.
@@ -97,6 +104,16 @@ impl Console {
             }
         }
     }
+}
+
+/// Not those of the SDK, which can hold credentials.
+fn our_events(is_quiet: bool, is_verbose: bool) -> Targets {
+    let level = match (is_verbose, is_quiet) {
+        (true, _) => Level::DEBUG,
+        (_, true) => Level::WARN,
+        _ => Level::INFO,
+    };
+    Targets::new().with_target(env!("CARGO_CRATE_NAME"), level)
 }
 
 impl<S: Subscriber> Layer<S> for Console {

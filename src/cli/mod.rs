@@ -6,7 +6,9 @@ mod commands;
 mod console;
 mod delivery;
 mod global;
+mod input;
 mod invocation;
+mod keys;
 mod output;
 mod selection;
 mod source_tree;
@@ -34,7 +36,10 @@ pub fn run() -> ExitCode {
     };
     keep_freed_buffers();
     let limits = Limits::detect(global.workers.map(usize::from));
-    let console = Console::install(global.quiet, global.verbose);
+    let console = match command.is_daemon() {
+        true => Console::install_structured(global.quiet, global.verbose),
+        false => Console::install(global.quiet, global.verbose),
+    };
     let output = Output::new(global.json || command.always_prints_json(), console.clone());
     let executor = tokio::runtime::Builder::new_multi_thread()
         // These only move bytes, and more of them would mostly wake each other.

@@ -1,20 +1,18 @@
 //! Reading a request, and showing people how the candidates compared with it.
 
-use std::fs::File;
-use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use clap::Args;
 
+use super::input::{name_of, read_bytes};
 use super::output::Output;
 use super::table::Table;
 use crate::digest::Digest;
-use crate::error::{Error, IoContext, Kind, Result};
+use crate::error::Result;
 use crate::names::{Candidate, RefName};
 use crate::ops::select::{Query, Rejected, Selection, brief};
 use crate::profile::{self, Assignment, MAX_PROFILE_BYTES, Profile};
 use crate::runtime::Operation;
-use crate::text::escaped;
 
 const NEAREST_SHOWN: usize = 5;
 
@@ -43,25 +41,8 @@ impl SelectionArgs {
 
 /// Reads a profile from a file, or from standard input if the name is `-`.
 pub async fn read_profile(op: &Operation, file: &Path, sets: &[Assignment]) -> Result<Profile> {
-    let path = PathBuf::from(file);
-    let is_stdin = path == Path::new("-");
-    let name = if is_stdin { "standard input".into() } else { escaped(path.display()) };
-    let read = move || {
-        let source: Box<dyn Read> = if is_stdin {
-            Box::new(std::io::stdin())
-        } else {
-            Box::new(File::open(&path).at("read", &path)?)
-        };
-        let mut bytes = Vec::new();
-        source
-            .take(MAX_PROFILE_BYTES as u64 + 1)
-            .read_to_end(&mut bytes)
-            .at("read", &path)
-            .map(|_| bytes)
-    };
-    let bytes =
-        op.disk().run(read).await.map_err(|error| Error { kind: Kind::InvalidInput, ..error })?;
-    profile::parse(&bytes, sets).map_err(|error| error.about(name))
+    let bytes = read_bytes(op, file, MAX_PROFILE_BYTES as u64).await?;
+    profile::parse(&bytes, sets).map_err(|error| error.about(name_of(file)))
 }
 
 /// Adds the selection to the output, as soon as it is known.

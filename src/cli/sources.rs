@@ -4,6 +4,7 @@ use clap::Args;
 
 use super::cache::{Access, CacheArgs};
 use super::invocation::Invocation;
+use super::keys::TrustArgs;
 use super::values::text_variable;
 use crate::error::Result;
 use crate::fetch::Sources;
@@ -17,6 +18,8 @@ pub struct SourceArgs {
     /// Other nodes to ask before the store [env: ONGGI_PEERS, ONGGI_PEER_TOKEN]
     #[arg(long, value_name = "URL[,URL]...")]
     peers: Vec<String>,
+    #[command(flatten)]
+    trust: TrustArgs,
 }
 
 pub fn peer_token() -> Result<Option<String>> {
@@ -24,15 +27,16 @@ pub fn peer_token() -> Result<Option<String>> {
 }
 
 impl SourceArgs {
-    pub fn open(&self, invocation: &Invocation, access: Access) -> Result<Sources> {
+    pub async fn open(&self, invocation: &Invocation, access: Access) -> Result<Sources> {
         let store = invocation.store()?;
+        let trust = self.trust.keys(&invocation.op).await?;
         let urls = self.peer_urls()?;
         let peers = match urls.is_empty() {
             true => None,
             false => Some(Peers::new(&urls, peer_token()?)),
         };
         let cache = self.cache.open_if_named(invocation.op.runtime(), access)?;
-        Ok(Sources { cache, peers, ..store.into() })
+        Ok(Sources { store, cache, peers, trust })
     }
 
     fn peer_urls(&self) -> Result<Vec<PeerUrl>> {

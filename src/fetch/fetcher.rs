@@ -15,6 +15,7 @@ use crate::names::{Artifact, Candidate};
 use crate::node::cache::{Cache, Pin};
 use crate::node::peer::{Peers, Roster};
 use crate::runtime::Operation;
+use crate::signing::TrustedKeys;
 use crate::store::{Lease, Store, StoreHandle};
 
 /// The store, cache and peers of a process. It is cheap to clone, and serves any number of operations.
@@ -23,11 +24,13 @@ pub struct Sources {
     pub store: StoreHandle,
     pub cache: Option<Arc<Cache>>,
     pub peers: Option<Arc<Peers>>,
+    /// If set, only artifacts that one of these keys has signed may be used.
+    pub trust: Option<Arc<TrustedKeys>>,
 }
 
 impl From<StoreHandle> for Sources {
     fn from(store: StoreHandle) -> Self {
-        Self { store, cache: None, peers: None }
+        Self { store, cache: None, peers: None, trust: None }
     }
 }
 
@@ -39,6 +42,7 @@ pub struct Fetcher {
     store: Shared<BoxFuture<'static, Result<Opened>>>,
     pub(super) cache: Option<Arc<Cache>>,
     pub(super) peers: Option<Arc<Roster>>,
+    pub(super) trust: Option<Arc<TrustedKeys>>,
 }
 
 impl Fetcher {
@@ -59,6 +63,7 @@ impl Fetcher {
             store: opened.boxed().shared(),
             cache: sources.cache.clone(),
             peers: sources.peers.as_deref().map(Peers::roster),
+            trust: sources.trust.clone(),
         })
     }
 
@@ -74,12 +79,13 @@ impl Fetcher {
         self.store.clone().await.map(|(store, _)| store)
     }
 
-    /// A digest does not open the store.
+    /// The digest of a trusted artifact. A digest that the cache knows does not open the store.
     pub async fn resolve(&self, artifact: &Artifact) -> Result<Digest> {
-        match artifact {
-            Artifact::Digest(digest) => Ok(*digest),
-            Artifact::Ref(_) => self.store().await?.resolve(artifact).await,
-        }
+        let digest = match artifact {
+            Artifact::Digest(digest) => *digest,
+            _ => self.store().await?.resolve(artifact).await?,
+        };
+        self.require_trust(digest).await.map(|()| digest)
     }
 
     /// Runs blocking work on the cache, if there is one.

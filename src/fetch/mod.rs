@@ -12,6 +12,7 @@ mod frame_writer;
 mod joiner;
 mod output;
 mod read_plan;
+mod trust;
 
 use std::sync::Arc;
 
@@ -19,6 +20,7 @@ pub use base::Base;
 pub use estimate::{cache_holds, fetch_bytes};
 pub use fetcher::{Fetcher, Sources};
 pub use output::Output;
+pub use trust::untrusted;
 
 use self::attempt::{Failure, FetchAttempt};
 use self::frame_writer::Trust;

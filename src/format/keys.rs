@@ -74,6 +74,25 @@ pub struct RecordKey {
     pub manifest_len: u32,
 }
 
+/// A signature of an artifact. It lies beside the artifact's records, so the same listing finds it
+/// and the same permissions cover it. Releases that know no signatures leave it alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct SignatureKey {
+    pub digest: Digest,
+    pub nonce: Nonce,
+}
+
+impl Key for SignatureKey {
+    fn key(&self) -> String {
+        format!("{}{}.sig", RecordKey::prefix(self.digest), self.nonce)
+    }
+
+    fn from_parts(key: &str) -> Option<Self> {
+        let [digest, nonce, _] = parts(key, RECORDS)?;
+        Some(Self { digest: Digest::from_hex(digest)?, nonce: Nonce::from_hex(nonce)? })
+    }
+}
+
 impl RecordKey {
     pub fn prefix(digest: Digest) -> String {
         format!("{RECORDS}{}.", digest.hex())

@@ -2,6 +2,7 @@
 //!
 //! docs/format.md specifies them.
 
+pub mod bundle;
 pub mod codec;
 pub mod index;
 pub mod intervals;

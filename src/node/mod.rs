@@ -4,6 +4,8 @@ pub mod cache;
 pub mod destination;
 pub mod peer;
 mod sink;
+#[cfg(feature = "kubernetes")]
+pub mod trees;
 pub mod writer;
 
 pub use sink::Sink;

@@ -6,16 +6,20 @@
 //! the selection, it passes a callback.
 
 pub mod cache;
+pub mod cat;
 pub mod catalog;
 pub mod copy;
 pub mod deliver;
 pub mod diff;
 pub mod digest;
 pub mod gc;
+pub mod history;
 pub mod nesting;
 pub mod prefetch;
 pub mod prepare;
 pub mod push;
 pub mod refs;
 pub mod select;
+pub mod sign;
+pub mod usage;
 pub mod verify;

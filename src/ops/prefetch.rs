@@ -27,6 +27,9 @@ pub async fn prefetch_all(
     let fetcher = Fetcher::new(op, sources, Some(candidates.to_vec()));
     let digests: Vec<_> = resolve(&fetcher, candidates).await?.into_keys().collect();
     on_resolved(&digests);
+    for &digest in &digests {
+        fetcher.require_trust(digest).await?;
+    }
     fill_cache(&fetcher, &digests).await
 }
 

@@ -74,7 +74,6 @@ impl Runtime {
     }
 
     /// Waits for the clean-up of the operations that have ended or been cancelled.
-    #[cfg(test)]
     pub async fn cleaned_up(&self) {
         self.0.cleanups.wait().await;
     }

@@ -10,6 +10,7 @@ mod packs;
 mod records;
 mod refs;
 mod safety;
+mod signatures;
 
 use std::collections::BTreeMap;
 use std::future::Future;

@@ -1,5 +1,9 @@
 //! Tests that drive the real binary, as one target so that it links once.
 
+#[cfg(feature = "kubernetes")]
+mod agent;
+#[cfg(feature = "kubernetes")]
+mod controller;
 mod copy;
 mod destination;
 mod fixture;
@@ -11,10 +15,14 @@ mod pods;
 mod profiles;
 mod range_plan;
 mod readme;
+mod releases;
 mod reuse;
 mod s3;
 mod selection;
+mod serving;
 mod storing;
 mod support;
 mod trees;
+mod trust;
 mod upkeep;
+mod volumes;

@@ -2,12 +2,16 @@
 
 mod cache;
 mod completions;
+#[cfg(feature = "kubernetes")]
+mod controller;
 mod copy;
 mod diff;
 mod digest;
 mod gc;
 mod inspect;
 mod ls;
+#[cfg(feature = "kubernetes")]
+mod node;
 mod peer;
 mod prefetch;
 mod prepare;
@@ -15,6 +19,8 @@ mod profile;
 mod pull;
 mod push;
 mod refs;
+mod releases;
+mod serving;
 mod verify;
 
 use clap::Subcommand;
@@ -33,6 +39,10 @@ pub enum Command {
     Inspect(inspect::Inspect),
     Tag(refs::Tag),
     RmRef(refs::RmRef),
+    #[command(flatten)]
+    Release(releases::ReleaseCommand),
+    #[command(flatten)]
+    Serving(serving::ServingCommand),
     Diff(diff::Diff),
     Verify(verify::Verify),
     Copy(copy::Copy),
@@ -41,6 +51,12 @@ pub enum Command {
     Cache(cache::CacheCommand),
     #[command(subcommand)]
     Peer(peer::PeerCommand),
+    #[cfg(feature = "kubernetes")]
+    #[command(flatten)]
+    Node(node::NodeCommand),
+    #[cfg(feature = "kubernetes")]
+    #[command(flatten)]
+    Controller(controller::ControllerCommand),
     #[command(subcommand)]
     Profile(profile::ProfileCommand),
     Digest(digest::Digest),
@@ -54,7 +70,18 @@ impl Command {
 
     /// Whether it ends by itself on `shutdown`, rather than being dropped.
     pub fn winds_down(&self) -> bool {
-        matches!(self, Self::Peer(_))
+        matches!(self, Self::Peer(_)) || self.is_daemon()
+    }
+
+    /// Whether it runs many operations until it is stopped, and logs in JSON.
+    pub fn is_daemon(&self) -> bool {
+        match self {
+            #[cfg(feature = "kubernetes")]
+            Self::Node(command) => command.is_daemon(),
+            #[cfg(feature = "kubernetes")]
+            Self::Controller(command) => command.is_daemon(),
+            _ => false,
+        }
     }
 
     pub async fn run(
@@ -71,6 +98,12 @@ impl Command {
             Self::Inspect(command) => command.run(invocation).await,
             Self::Tag(command) => command.run(invocation).await,
             Self::RmRef(command) => command.run(invocation).await,
+            Self::Release(command) => command.run(invocation).await,
+            Self::Serving(command) => command.run(invocation).await,
+            #[cfg(feature = "kubernetes")]
+            Self::Node(command) => command.run(invocation, shutdown).await,
+            #[cfg(feature = "kubernetes")]
+            Self::Controller(command) => command.run(invocation, shutdown).await,
             Self::Diff(command) => command.run(invocation).await,
             Self::Verify(command) => command.run(invocation).await,
             Self::Copy(command) => command.run(invocation).await,

@@ -38,7 +38,7 @@ impl Prefetch {
             Some(file) => Some(self.selection.query(op, file, self.candidates.clone()).await?),
             None => None,
         };
-        let sources = self.sources.open(invocation, Access::Full)?;
+        let sources = self.sources.open(invocation, Access::Full).await?;
         let mut digests = Vec::new();
         let mut on_resolved = |resolved: &[Digest]| {
             output.set("manifests", &resolved);

@@ -45,7 +45,7 @@ impl Prepare {
         let query = self.selection.query(op, &self.request, self.candidates).await?;
         let access = if self.plan_only { Access::ReadOnly } else { Access::Full };
         self.dir.iter().try_for_each(|dest| self.delivery.precheck(invocation, dest))?;
-        let sources = self.delivery.sources.open(invocation, access)?;
+        let sources = self.delivery.sources.open(invocation, access).await?;
         let options = self.delivery.options();
         let on_selection = |selection: &Selection| show_selection(output, selection);
         match self.dir.as_deref() {

@@ -29,7 +29,7 @@ impl Pull {
         let Invocation { op, output, .. } = invocation;
         output.set("ready", &false);
         self.delivery.precheck(invocation, &self.dest)?;
-        let sources = self.delivery.sources.open(invocation, Access::Full)?;
+        let sources = self.delivery.sources.open(invocation, Access::Full).await?;
         let options = self.delivery.options();
         let on_resolved = |digest| output.set("manifest", &digest);
         let delivered =

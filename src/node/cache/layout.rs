@@ -14,6 +14,9 @@ pub struct CacheLayout {
     pub streams: PathBuf,
     pub manifests: PathBuf,
     pub records: PathBuf,
+    /// These two are made when they are first needed.
+    pub signatures: PathBuf,
+    pub resolutions: PathBuf,
     pub pins: PathBuf,
     pub claims: PathBuf,
 }
@@ -26,6 +29,8 @@ impl CacheLayout {
             streams: version.join("streams"),
             manifests: version.join("manifests"),
             records: version.join("records"),
+            signatures: version.join("signatures"),
+            resolutions: version.join("resolutions"),
             pins: version.join("pins"),
             claims: version.join("claims"),
             version,

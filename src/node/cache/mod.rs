@@ -7,6 +7,7 @@ mod capacity;
 mod claim;
 mod folder;
 mod layout;
+mod offline;
 mod pin;
 mod survey;
 #[cfg(test)]

@@ -41,9 +41,14 @@ pub struct CacheEntry {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum EntryKind {
-    Stream { id: StreamId, frames: u64 },
+    Stream {
+        id: StreamId,
+        frames: u64,
+    },
     Manifest,
     Record,
+    /// Signatures, or what candidates resolved to.
+    Note,
 }
 
 impl CacheEntry {
@@ -113,6 +118,8 @@ impl Cache {
         for (folder, kind) in [
             (&self.layout.manifests, EntryKind::Manifest),
             (&self.layout.records, EntryKind::Record),
+            (&self.layout.signatures, EntryKind::Note),
+            (&self.layout.resolutions, EntryKind::Note),
         ] {
             items.extend(self.settled(folder).filter_map(|(name, entry)| {
                 Digest::from_hex(&name)?;

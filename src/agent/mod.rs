@@ -1,0 +1,1 @@
+//! The node agent: a CSI driver that mounts shared, verified trees.

@@ -1,0 +1,1 @@
+//! The controller: resolves ArtifactSets, warms nodes and labels them.

@@ -1,0 +1,1 @@
+//! The Kubernetes objects that the agent and the controller share.

@@ -1,0 +1,33 @@
+//! What the cache keeps so that it can serve while the store is down: signatures, and what
+//! candidates last resolved to.
+
+use std::path::PathBuf;
+
+use super::Cache;
+use crate::digest::Digest;
+use crate::format::bundle::Bundle;
+
+/// Enough for every key that the users of one node trust.
+const MAX_BUNDLES: usize = 16;
+
+impl Cache {
+    /// Unverified, like all that is read from the cache.
+    pub fn bundles(&self, digest: Digest) -> Vec<Bundle> {
+        let lines = |bytes: &[u8]| {
+            let lines = bytes.split(|&byte| byte == b'\n').take(MAX_BUNDLES);
+            Ok(lines.filter_map(|line| Bundle::decode(line).ok()).collect())
+        };
+        self.load(&self.bundles_path(digest), lines).unwrap_or_default()
+    }
+
+    pub fn keep_bundle(&self, bundle: &Bundle) {
+        let others = self.bundles(bundle.digest);
+        let all = std::iter::once(bundle).chain(others.iter().filter(|&other| other != bundle));
+        let lines: Vec<_> = all.take(MAX_BUNDLES).map(Bundle::json).collect();
+        self.write(&self.bundles_path(bundle.digest), lines.join("\n").as_bytes());
+    }
+
+    fn bundles_path(&self, digest: Digest) -> PathBuf {
+        self.layout.signatures.join(digest.hex())
+    }
+}

@@ -1,0 +1,1 @@
+//! Immutable, verified trees that the pods of a node share.

@@ -1,0 +1,1 @@
+//! `cat`: one file of an artifact, as a verified stream.

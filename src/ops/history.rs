@@ -1,0 +1,1 @@
+//! `log`: how refs have changed.

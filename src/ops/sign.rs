@@ -1,0 +1,1 @@
+//! `sign`: adding signatures to artifacts.

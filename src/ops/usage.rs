@@ -1,0 +1,1 @@
+//! `du`: what refs take up in the store.

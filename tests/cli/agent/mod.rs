@@ -1,0 +1,1 @@
+//! The node agent, without a cluster.

@@ -1,0 +1,1 @@
+//! Subsets, mount points, `cat` and KServe.

@@ -1,0 +1,1 @@
+//! Requiring signatures.

@@ -1,0 +1,1 @@
+//! Filesystems that lack calls, and volumes that are short of room.
