@@ -84,6 +84,12 @@ pub struct Object {
     pub modified: SystemTime,
 }
 
+impl Object {
+    pub fn new(key: impl Into<String>, size: u64, modified: SystemTime) -> Self {
+        Self { key: key.into(), size, modified }
+    }
+}
+
 #[derive(Debug, Default)]
 pub struct Page {
     /// In no particular order.

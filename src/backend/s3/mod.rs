@@ -161,7 +161,7 @@ impl S3 {
         let (size, modified) = size
             .zip(modified)
             .ok_or_else(|| self.unusable(&format!("no size or time for {key}")))?;
-        Ok(Object { key: key.to_owned(), size, modified })
+        Ok(Object::new(key, size, modified))
     }
 
     fn unusable(&self, what: &str) -> Error {
