@@ -7,7 +7,9 @@
 //! The loops are plain so that the compiler vectorises them, once for each instruction set; the
 //! processor's is chosen at run time.
 
-/// Rotates all bits of a word but the highest to the left, by at most as many as there are.
+use multiversion::multiversion;
+
+/// Rotates a word's bits to the left, leaving the sign bit in place. `$by` is less than its width.
 macro_rules! rotate_below_sign {
     ($type:ty, $word:expr, $by:expr) => {{
         const BELOW: $type = <$type>::MAX >> 1;
@@ -16,6 +18,7 @@ macro_rules! rotate_below_sign {
     }};
 }
 
+/// The loops for one word width. They are inlined to take on their caller's instruction set.
 macro_rules! word_kernels {
     ($split:ident, $join:ident, $word:ty, $width:literal, $($plane:ident $byte:literal),+) => {
         #[inline(always)]
@@ -45,46 +48,25 @@ word_kernels!(split2, join2, u16, 2, a 0, b 1);
 word_kernels!(split4, join4, u32, 4, a 0, b 1, c 2, d 3);
 word_kernels!(split8, join8, u64, 8, a 0, b 1, c 2, d 3, e 4, f 5, g 6, h 7);
 
-macro_rules! multiversioned {
-    ($(#[$doc:meta])* pub fn $name:ident($($arg:ident: $type:ty),*) $body:block) => {
-        $(#[$doc])*
-        pub fn $name($($arg: $type),*) {
-            #[cfg(target_arch = "x86_64")]
-            {
-                #[target_feature(enable = "avx2")]
-                fn avx2($($arg: $type),*) $body
-
-                if is_x86_feature_detected!("avx2") {
-                    // SAFETY: the processor has just been found to support AVX2.
-                    return unsafe { avx2($($arg),*) };
-                }
-            }
-            $body
-        }
-    };
-}
-
-multiversioned! {
-    /// Writes the planes of `words` one after another, the least significant first.
-    pub fn split(words: &[u8], width: usize, rotation: u32, planes: &mut [u8]) {
-        match width {
-            1 => split1(words, rotation, planes),
-            2 => split2(words, rotation, planes),
-            4 => split4(words, rotation, planes),
-            _ => split8(words, rotation, planes),
-        }
+/// Writes the planes of `words` one after another, the least significant first.
+#[multiversion(targets("x86_64+avx2"))]
+pub fn split(words: &[u8], width: usize, rotation: u32, planes: &mut [u8]) {
+    match width {
+        1 => split1(words, rotation, planes),
+        2 => split2(words, rotation, planes),
+        4 => split4(words, rotation, planes),
+        _ => split8(words, rotation, planes),
     }
 }
 
-multiversioned! {
-    /// Undoes [`split`]. There are 1, 2, 4 or 8 planes, each with a byte for every word.
-    pub fn join(planes: &[&[u8]], rotation: u32, words: &mut [u8]) {
-        match planes.len() {
-            1 => join1(planes, rotation, words),
-            2 => join2(planes, rotation, words),
-            4 => join4(planes, rotation, words),
-            _ => join8(planes, rotation, words),
-        }
+/// Undoes [`split`]. There are 1, 2, 4 or 8 planes, each with a byte for every word.
+#[multiversion(targets("x86_64+avx2"))]
+pub fn join(planes: &[&[u8]], rotation: u32, words: &mut [u8]) {
+    match planes.len() {
+        1 => join1(planes, rotation, words),
+        2 => join2(planes, rotation, words),
+        4 => join4(planes, rotation, words),
+        _ => join8(planes, rotation, words),
     }
 }
 

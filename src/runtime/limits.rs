@@ -3,6 +3,8 @@
 use std::fs;
 use std::path::Path;
 
+use procfs_core::{FromBufRead, ProcessCGroups};
+
 const MIB: u64 = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -11,7 +13,7 @@ pub struct Limits {
     pub threads: usize,
     /// Requests to the store or to peers that are under way at once.
     pub connections: usize,
-    /// Streams read at once from a store with no latency to hide. More would only queue in buffers.
+    /// Concurrent reads from a low-latency store, such as a folder. More would only fill buffers.
     pub near_streams: usize,
     /// The cgroup's memory limit, towards which the page cache counts.
     pub memory: Option<u64>,
@@ -42,7 +44,7 @@ impl Limits {
         }
     }
 
-    /// `wanted` bytes, or less so as to stay within one `share`-th of the memory limit.
+    /// `wanted` bytes, capped at the memory limit divided by `share`.
     pub fn budget(&self, wanted: u64, share: u64) -> u64 {
         self.memory.map_or(wanted, |limit| wanted.min(limit / share))
     }
@@ -53,15 +55,13 @@ fn memory_limit(mount: &Path, own_groups: &str) -> Option<u64> {
     // Version 1 writes "no limit" as a number near the largest it can hold.
     const UNLIMITED: u64 = 1 << 60;
     let mut limits = Vec::new();
-    for line in own_groups.lines() {
-        let mut fields = line.splitn(3, ':').skip(1);
-        let (Some(controllers), Some(group)) = (fields.next(), fields.next()) else { continue };
-        let (root, files): (_, &[&str]) = match controllers {
-            "" => (mount.to_owned(), &["memory.max", "memory.high"]),
-            "memory" => (mount.join("memory"), &["memory.limit_in_bytes"]),
+    for group in ProcessCGroups::from_buf_read(own_groups.as_bytes()).ok()? {
+        let (root, files): (_, &[&str]) = match &group.controllers[..] {
+            [] => (mount.to_owned(), &["memory.max", "memory.high"]),
+            [only] if only == "memory" => (mount.join("memory"), &["memory.limit_in_bytes"]),
             _ => continue,
         };
-        for folder in Path::new(group.trim_start_matches('/')).ancestors() {
+        for folder in Path::new(group.pathname.trim_start_matches('/')).ancestors() {
             let values = files.iter().map(|file| fs::read_to_string(root.join(folder).join(file)));
             limits.extend(values.filter_map(|text| text.ok()?.trim().parse::<u64>().ok()));
         }
