@@ -1,32 +1,24 @@
 //! From the bytes that editors and shells save to plain text.
 
-use crate::error::{Error, Result};
+use encoding_rs::{UTF_8, UTF_16BE, UTF_16LE};
 
-const SAVE_AS: &str = "save the profile as UTF-8";
+use super::document::line_at;
+use crate::error::{Error, Result};
 
 /// Reads UTF-8 or UTF-16, with or without a byte order mark. Lines come out ending in `\n`.
 pub fn decode(bytes: &[u8]) -> Result<String> {
-    let text = match bytes {
-        [0xff, 0xfe, 0, 0, ..] | [0, 0, 0xfe, 0xff, ..] => {
-            return Err(Error::invalid("the profile is in UTF-32").hint(SAVE_AS));
-        }
-        [0xff, 0xfe, ..] | [1..=0x7f, 0, ..] => utf16(bytes, u16::from_le_bytes)?,
-        [0xfe, 0xff, ..] | [0, 1..=0x7f, ..] => utf16(bytes, u16::from_be_bytes)?,
-        _ => String::from_utf8(bytes.into()).map_err(|error| {
-            let before = &bytes[..error.utf8_error().valid_up_to()];
-            let line = 1 + before.iter().filter(|&&byte| byte == b'\n').count();
-            Error::invalid(format!("line {line} is not UTF-8")).hint(SAVE_AS)
-        })?,
+    // A profile starts with an ASCII character, so a zero byte there means UTF-16.
+    let without_bom = match bytes {
+        [_, 0, ..] => UTF_16LE,
+        [0, ..] => UTF_16BE,
+        _ => UTF_8,
     };
-    // Ctrl-Z is what some Windows tools end a text file with.
-    let text = text.trim_start_matches('\u{feff}').trim_end_matches('\u{1a}');
-    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
-}
-
-fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String> {
-    let (pairs, rest) = bytes.as_chunks();
-    let text = char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<String, _>>();
-    text.ok()
-        .filter(|_| rest.is_empty())
-        .ok_or_else(|| Error::invalid("the profile is neither UTF-8 nor UTF-16").hint(SAVE_AS))
+    let (text, encoding, is_malformed) = without_bom.decode(bytes);
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
+    if is_malformed {
+        let line = text.find('\u{fffd}').and_then(|at| line_at(&text, at)).unwrap_or(1);
+        return Err(Error::invalid(format!("line {line} is not {}", encoding.name()))
+            .hint("save the profile as UTF-8"));
+    }
+    Ok(text)
 }

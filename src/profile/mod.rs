@@ -1,12 +1,15 @@
 //! What a build was made from and for, and whether it is what a node asks for.
 
+mod assignment;
 mod document;
 mod encoding;
 mod fields;
 mod json;
 mod matching;
+mod ranges;
 #[cfg(test)]
 mod tests;
+mod values;
 mod yaml;
 
 use std::collections::BTreeMap;
@@ -14,7 +17,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-pub use fields::{Assignment, parse};
+pub use assignment::Assignment;
+pub use fields::{from_json, parse};
 pub use matching::{Mismatch, mismatches};
 
 use crate::digest::Digest;
@@ -62,6 +66,11 @@ impl Profile {
         let fixed = self.fixed().into_iter().map(|(name, value)| (name.into(), text(value)));
         let extra = self.extra.iter().map(|(key, value)| (format!("extra.{key}"), value.clone()));
         fixed.chain(extra).collect()
+    }
+
+    /// The value of one of [`Self::fields`], if the profile has it.
+    pub fn get(&self, field: &str) -> Option<String> {
+        self.fields().into_iter().find(|(name, _)| name == field).map(|(_, value)| value)
     }
 
     fn fixed(&self) -> [(&'static str, Value); 13] {

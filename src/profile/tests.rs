@@ -213,6 +213,106 @@ fn bad_assignments_are_refused_by_themselves() {
 }
 
 #[test]
+fn assignments_change_and_test_an_existing_profile() {
+    let upper = format!("options=SHA256:{}", "EF".repeat(32));
+    let changes = sets(&["tp= 2.0", &upper, "extra. driver = 1", "schema=onggi.profile.v1"]);
+    let changed = sample().with(&changes).unwrap();
+    let extra = [("driver".into(), "1".into())].into();
+    assert_eq!(changed, Profile { tp: 2, options: Digest([0xef; 32]), extra, ..sample() });
+    assert!(changes.iter().all(|set| changed.has(set)));
+    assert!(!changes[..3].iter().any(|set| sample().has(set)));
+    assert_eq!(changed.get("extra.driver").as_deref(), Some("1"));
+    assert_eq!(sample().get("extra.driver"), None);
+    assert_eq!(Assignment::new("extra.a=b", "c").unwrap().field(), "extra.a=b");
+    assert_eq!(changes[0].to_string(), "tp=2");
+
+    let huge = Assignment::new("sdk", &"x".repeat(MAX_PROFILE_BYTES)).unwrap();
+    assert!(sample().with(&[huge]).unwrap_err().cause.contains("64 KiB"));
+    assert!(Assignment::check_field("tp").is_ok() && Assignment::check_field("extra.a").is_ok());
+    for field in ["firmwre", "extra", "extra.", ""] {
+        assert!(Assignment::check_field(field).is_err(), "{field}");
+    }
+}
+
+#[test]
+fn a_json_value_is_read_like_a_file_without_lines() {
+    let mut value = json!(sample());
+    value["sdk"] = json!(2.1);
+    assert_eq!(from_json(&value, &sets(&["sdk=2026.4.0"])).unwrap(), sample());
+    assert!(from_json(&value, &[]).unwrap_err().cause.starts_with("sdk is '2.1'"));
+    assert!(from_json(&json!("sdk: 1"), &[]).unwrap_err().cause.contains("not a mapping"));
+}
+
+#[test]
+fn json_keeps_its_lines_and_the_spaces_inside_its_strings() {
+    let commented = format!("/* one\n   둘 */\n{}", json());
+    assert_refused(commented.replace("\"tp\": 1", "\"tp\": 0"), "line 15: tp is '0'");
+    assert_refused(commented.replace("\"tp\": 1,", "\"tp\": 1 \""), "at line 15");
+    let extra = [("a\u{a0}b".into(), "c,\u{a0}d".into())].into();
+    let wanted = Profile { extra, ..sample() };
+    let text = serde_json::to_string_pretty(&wanted).unwrap().replace("d\"\n", "d\",\n");
+    assert_eq!(parse(text.replace(' ', "\u{a0}").as_bytes(), &[]).unwrap(), wanted);
+}
+
+#[test]
+fn ranges_and_wildcards_are_warned_of_and_exact_values_are_not() {
+    let warning =
+        |field, value| sample().with(&[Assignment::new(field, value).unwrap()]).unwrap().warning();
+    for value in [
+        ">=1.0,<2",
+        "<2",
+        "==1.0",
+        "!=1.1",
+        "~=1.4",
+        "~1.2",
+        "^1.2",
+        "cuda>=12",
+        "cuda > 12",
+        "1.*",
+        "rngd*",
+        "1.x",
+        "1.2.X",
+        "1.?",
+        "1.0+",
+        "1.0 || 2.0",
+        "1.0 - 2.0",
+        "1.0..2.0",
+        "[1.0,2.0)",
+        "[1.0,2.0]",
+        "latest",
+        "Any",
+    ] {
+        for field in ["firmware", "extra.driver"] {
+            let text = warning(field, value).expect(value).to_string();
+            assert!(
+                text.contains(&format!("{field} is '{value}'"))
+                    && text.contains("compared exactly"),
+                "{text}"
+            );
+        }
+    }
+    for value in [
+        "2026.4.0+a1b2",
+        "tile<8>",
+        "2x4",
+        "2*4",
+        "1.0~rc1",
+        "1.0-2",
+        "[1,128]",
+        "g++",
+        "1.0.xpu",
+        "torch==2.4.0",
+        "nchw->nhwc",
+        "x",
+        "8.0+PTX",
+    ] {
+        assert!(warning("layout", value).is_none(), "{value}");
+    }
+    let several = sample().with(&sets(&["sdk=1.*", "firmware=^1", "extra.a=1.x"])).unwrap();
+    assert!(several.warning().unwrap().cause.contains("2 more fields"));
+}
+
+#[test]
 fn mismatches_keep_their_types_and_padding_only_grows() {
     let of = |texts| parse(yaml().as_bytes(), &sets(texts)).unwrap();
     let request = of(&["extra.a=1"]);

@@ -2,18 +2,19 @@
 //!
 //! Only two levels are ever read and their text is counted, so aliases cannot multiply.
 
+use std::borrow::Cow;
 use std::cell::Cell;
 use std::fmt;
 
-use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, Visitor};
+use serde::de::{self, Deserialize, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, Visitor};
 
 use super::MAX_PROFILE_BYTES;
-use super::document::{Item, Key, Written};
+use super::document::{Item, Written, line_at};
 use super::fields::{EXTRA, KEYS};
 use crate::error::{Error, Result, Setting};
 use crate::text::escaped;
 
-/// The scanner takes time with the square of the depth.
+/// The YAML scanner's time is quadratic in the depth of nesting.
 const MAX_BRACKETS: usize = 2000;
 
 pub fn read(source: &str) -> Result<Vec<Item>> {
@@ -120,5 +121,45 @@ impl<'de> Visitor<'de> for Mapping<'_> {
             items.push(key.item(self.source, value));
         }
         Ok(Written::Map(items))
+    }
+}
+
+/// A key, which points into the source unless it was written with escapes.
+struct Key<'a>(Cow<'a, str>);
+
+impl Key<'_> {
+    fn text(&self) -> &str {
+        self.0.trim()
+    }
+
+    /// The parser reports positions only in errors, so the line comes from the key's address.
+    fn item(&self, source: &str, value: Written) -> Item {
+        let offset = self.0.as_ptr().addr().checked_sub(source.as_ptr().addr());
+        let line = offset.filter(|&at| at < source.len()).and_then(|at| line_at(source, at));
+        Item { key: self.text().into(), line, value }
+    }
+}
+
+impl<'de> Deserialize<'de> for Key<'de> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct KeyVisitor;
+
+        impl<'de> Visitor<'de> for KeyVisitor {
+            type Value = Key<'de>;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("a key")
+            }
+
+            fn visit_borrowed_str<E: de::Error>(self, key: &'de str) -> Result<Key<'de>, E> {
+                Ok(Key(key.into()))
+            }
+
+            fn visit_str<E: de::Error>(self, key: &str) -> Result<Key<'de>, E> {
+                Ok(Key(key.to_owned().into()))
+            }
+        }
+
+        deserializer.deserialize_str(KeyVisitor)
     }
 }

@@ -1,0 +1,96 @@
+//! `FIELD=VALUE`: overriding or testing one field of a profile.
+
+use std::fmt;
+use std::str::FromStr;
+
+use super::Profile;
+use super::document::{Item, Written};
+use super::fields::{EXTRA, EXTRA_PREFIX, KEYS, SCHEMA, parse};
+use super::values::quoted;
+use crate::error::{Error, Result};
+
+/// A field, or `extra.KEY`, with a valid value for it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Assignment {
+    field: String,
+    value: String,
+}
+
+impl Assignment {
+    pub fn new(field: &str, value: &str) -> Result<Self> {
+        let field = Self::check_field(field)?;
+        let item = text_item(&field, value);
+        let value = match field.as_str() {
+            "schema" => item.schema().map(|_| SCHEMA.into())?,
+            "model_source" | "options" => item.digest()?.to_string(),
+            "tp" | "batch" | "sequence" => item.number()?.to_string(),
+            _ => item.text()?,
+        };
+        Ok(Self { field, value })
+    }
+
+    /// Checks a field's name before its value is known, and returns it trimmed.
+    pub fn check_field(field: &str) -> Result<String> {
+        let item = |key: &str| text_item(key, "value");
+        let field = field.trim();
+        if let Some(key) = field.strip_prefix(EXTRA_PREFIX) {
+            let item = item(&format!("{EXTRA_PREFIX}{}", key.trim()));
+            item.extra().map(|_| item.key)
+        } else if field == EXTRA {
+            Err(item(field).refused("has keys of its own", "write extra.KEY=VALUE"))
+        } else if KEYS.contains(&field) {
+            Ok(field.into())
+        } else {
+            Err(item(field).unknown())
+        }
+    }
+
+    pub fn field(&self) -> &str {
+        &self.field
+    }
+
+    /// Spelled as [`Profile::get`] returns it.
+    pub fn value(&self) -> &str {
+        &self.value
+    }
+
+    pub(super) fn item(&self) -> Item {
+        text_item(&self.field, &self.value)
+    }
+}
+
+fn text_item(key: &str, value: &str) -> Item {
+    Item { key: key.into(), line: None, value: Written::Text(value.into()) }
+}
+
+impl FromStr for Assignment {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (field, value) = text.split_once('=').ok_or_else(|| {
+            Error::invalid(format!("{} has no value", quoted(text)))
+                .hint("write FIELD=VALUE, such as firmware=2026.4.0 or extra.driver=2026.4.1")
+        })?;
+        Self::new(field, value)
+    }
+}
+
+impl fmt::Display for Assignment {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}={}", self.field(), self.value())
+    }
+}
+
+impl Profile {
+    /// A copy with `sets` applied in order. It must still fit the size limit of a request.
+    pub fn with(&self, sets: &[Assignment]) -> Result<Self> {
+        let json = |profile: &Self| serde_json::to_vec(profile).expect("a profile serializes");
+        let changed = parse(&json(self), sets)?;
+        parse(&json(&changed), &[])
+    }
+
+    /// Whether the field has that value already.
+    pub fn has(&self, set: &Assignment) -> bool {
+        set.field == "schema" || self.get(&set.field).is_some_and(|value| value == set.value)
+    }
+}

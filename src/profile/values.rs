@@ -1,0 +1,128 @@
+//! Checking one field's value, with errors that name the field and its line.
+
+use super::Schema;
+use super::document::{Item, Written};
+use super::fields::{EXTRA, EXTRA_PREFIX, KEYS, SCHEMA};
+use crate::digest::Digest;
+use crate::error::{Error, Result};
+use crate::text::escaped;
+
+impl Item {
+    pub fn schema(&self) -> Result<Schema> {
+        match self.text()?.as_str() {
+            SCHEMA => Ok(Schema::V1),
+            other => Err(self.refused(
+                &format!("is {}", quoted(other)),
+                &format!("write {SCHEMA}, or upgrade onggi if that is a later schema"),
+            )),
+        }
+    }
+
+    pub fn text(&self) -> Result<String> {
+        match &self.value {
+            Written::Bare(bare) => Err(self.refused(
+                &format!("is {}, which JSON does not read as text", quoted(bare)),
+                &format!("quote it: \"{}\"", clipped(bare)),
+            )),
+            _ => self.scalar().map(str::to_owned),
+        }
+    }
+
+    pub fn digest(&self) -> Result<Digest> {
+        let hint = "write sha256: and 64 hex digits, as `onggi digest PATH` prints them";
+        let text = self.scalar()?;
+        match text.parse() {
+            Ok(Digest(bytes)) if bytes == [0; 32] => Err(self.refused("is all zeros", hint)),
+            Ok(digest) => Ok(digest),
+            Err(_) => Err(self.refused(&format!("is {}, not a digest", quoted(text)), hint)),
+        }
+    }
+
+    pub fn number(&self) -> Result<u32> {
+        let text = self.scalar()?;
+        // Tools that keep every number as a float write 4.0. But 4.000 may mean four thousand.
+        let number = text.strip_suffix(".0").unwrap_or(text).parse();
+        number.ok().filter(|&number| number > 0).ok_or_else(|| {
+            let hint = format!("write a whole number from 1 to {}, in plain digits", u32::MAX);
+            self.refused(&format!("is {}", quoted(text)), &hint)
+        })
+    }
+
+    pub fn extra(&self) -> Result<(String, String)> {
+        let key = &self.key[EXTRA_PREFIX.len()..];
+        // `<<` is YAML's merge key, which would otherwise pass for a name.
+        if key.is_empty() || key == "<<" || is_placeholder(key) || key.contains(is_invisible) {
+            return Err(self.refused("is not a usable key", "name it in plain text"));
+        }
+        Ok((key.into(), self.text()?))
+    }
+
+    /// The trimmed value. Blanks, wildcards, placeholders and invisible characters are refused.
+    fn scalar(&self) -> Result<&str> {
+        let text = match &self.value {
+            Written::Text(text) | Written::Bare(text) => text.trim(),
+            Written::Null => "",
+            Written::Map(_) | Written::Other => {
+                return Err(self.refused("is a list or a mapping", "give it a single value"));
+            }
+        };
+        let (fault, hint) = if text.is_empty() {
+            ("is blank".into(), "give it its exact value")
+        } else if text == "*" || text.eq_ignore_ascii_case("unknown") {
+            (format!("is '{text}'"), "give it its exact value, since nothing matches by wildcard")
+        } else if is_placeholder(text) {
+            (format!("is still the placeholder {}", quoted(text)), "give it its exact value")
+        } else if let Some(found) = text.chars().find(|&c| is_invisible(c)) {
+            let code = u32::from(found);
+            (format!("holds the control character U+{code:04X}"), "type the value again")
+        } else {
+            return Ok(text);
+        };
+        Err(self.refused(&fault, hint))
+    }
+
+    pub fn unknown(&self) -> Error {
+        let typed = clipped(&self.key).to_lowercase();
+        let likeness = |key: &&str| strsim::jaro_winkler(&typed, key);
+        let keys = KEYS.into_iter().chain([EXTRA]);
+        let nearest = keys.max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or(EXTRA);
+        let hint = match likeness(&nearest) {
+            0.8.. if !typed.starts_with(EXTRA_PREFIX) => format!("did you mean '{nearest}'?"),
+            _ => format!("the nearest is '{nearest}', and keys of your own go under extra"),
+        };
+        self.located(Error::invalid(format!("unknown key {}", quoted(&self.key))).hint(hint))
+    }
+
+    pub fn refused(&self, fault: &str, hint: &str) -> Error {
+        self.located(Error::invalid(format!("{} {fault}", clipped(&self.key))).hint(hint))
+    }
+
+    fn located(&self, error: Error) -> Error {
+        match self.line {
+            Some(line) => error.about(format!("line {line}")),
+            None => error,
+        }
+    }
+}
+
+fn is_placeholder(text: &str) -> bool {
+    text.strip_prefix("sha256:").unwrap_or(text).starts_with('<') && text.ends_with('>')
+}
+
+/// Characters that make two values differ although they look the same.
+fn is_invisible(c: char) -> bool {
+    c.is_control()
+        || matches!(c, '\u{ad}' | '\u{200b}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}')
+        || matches!(c, '\u{2060}' | '\u{2066}'..='\u{2069}' | '\u{feff}')
+}
+
+fn clipped(text: &str) -> String {
+    match text.char_indices().nth(80) {
+        Some((end, _)) => format!("{}…", escaped(&text[..end])),
+        None => escaped(text),
+    }
+}
+
+pub fn quoted(text: &str) -> String {
+    format!("'{}'", clipped(text))
+}
