@@ -20,12 +20,39 @@ pub struct Query {
     /// The profile that the node needs.
     pub request: Profile,
     pub allow_padding: bool,
+    pub prefer: Prefer,
+}
+
+/// Which of several equally good matches wins. What this leaves equal goes to the lowest digest.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Prefer {
+    /// The lowest digest
+    #[default]
+    Digest,
+    /// The first candidate given
+    Order,
+    /// The ref that moved last
+    Newest,
+}
+
+impl std::str::FromStr for Prefer {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text.trim() {
+            "digest" => Ok(Self::Digest),
+            "order" => Ok(Self::Order),
+            "newest" => Ok(Self::Newest),
+            _ => Err(Error::invalid(format!("'{}' is not a preference", escaped(text)))
+                .hint("write digest, order or newest")),
+        }
+    }
 }
 
 impl Query {
     /// Asks for an exact match.
     pub fn new(candidates: Vec<Candidate>, request: Profile) -> Self {
-        Self { candidates, request, allow_padding: false }
+        Self { candidates, request, allow_padding: false, prefer: Prefer::default() }
     }
 }
 
@@ -69,7 +96,7 @@ pub async fn resolve(
 ) -> Result<BTreeMap<Digest, Found>> {
     let as_digest = |candidate: &Candidate| match candidate {
         Candidate::Named(Artifact::Digest(digest)) => {
-            Some((*digest, Found { refs: Vec::new(), is_named: true }))
+            Some((*digest, Found { is_named: true, ..Found::default() }))
         }
         _ => None,
     };
@@ -92,7 +119,7 @@ pub async fn select(fetcher: &Fetcher, query: &Query) -> Result<Selection> {
 
     let mut matches = Vec::new();
     let mut rejected = Vec::new();
-    while let Some((manifest, Found { refs, is_named }, profile)) = reads.next().await {
+    while let Some((manifest, Found { refs, is_named, .. }, profile)) = reads.next().await {
         let (reasons, mismatches, error) = match profile {
             Err(error) if is_named || !error.is_damage() => return Err(error),
             Err(error) => (vec!["unreadable".into()], Vec::new(), Some(error.to_string())),
