@@ -1,13 +1,15 @@
 """Driving the cluster that scripts/with-kubernetes started."""
 
+import contextlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -52,6 +54,50 @@ def get(what: str) -> Json:
     return found
 
 
+def create(*objects: Json) -> None:
+    kubectl("create -f -", stdin="".join(map(json.dumps, objects)))
+
+
+def create_secret(secret: str, values: dict[str, str], *flags: str) -> None:
+    literals = [f"--from-literal={key}={value}" for key, value in values.items()]
+    kubectl(f"create secret generic {secret}", *literals, *flags)
+
+
+@contextlib.contextmanager
+def namespace(title: str) -> Iterator[None]:
+    """Makes a namespace the default. Unless the block fails, its workloads end with it."""
+    kubectl(f"create namespace {title}")
+    wait_for("a service account", lambda: get(f"serviceaccounts -n {title}")["items"], pause=0.2)
+    kubectl(f"config set-context --current --namespace={title}")
+    yield
+    kubectl(f"delete namespace {title} --wait=false")
+    kubectl("config set-context --current --namespace=default")
+
+
+def scratch(folder: str) -> Path:
+    """A folder that goes with the cluster."""
+    path = Path(os.environ["KUBE_STATE"], "scratch", folder)
+    path.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def on_disk(node: str, path: str) -> Path:
+    """Where the checks find what a node has at `path`, which is below /var."""
+    return Path(os.environ["KUBE_STATE"], node, "disk", path.lstrip("/"))
+
+
+def load_image(image: str, lay_out: Callable[[Path], object]) -> None:
+    """Gives every node `image:local`, with what `lay_out` puts into a folder."""
+    root = scratch(f"images/{image}")
+    lay_out(root)
+    run("load-image", f"{image}:local", root)
+    shutil.rmtree(root)
+
+
+def load_onggi(binary: Path) -> None:
+    load_image("onggi", lambda root: run(CHECKOUT / "deploy/rootfs", binary, root))
+
+
 def wait_for(what: str, look: Callable[[], T | None], pause: float = 1) -> T:
     end = time.monotonic() + DEADLINE
     while not (found := look()):
@@ -91,6 +137,13 @@ def wait_for_pod(app: str, what: str, test: Callable[[Json], object]) -> Json:
     return wait_for(what, look)
 
 
+def hashes_in(pod: str, folder: str, *flags: str) -> dict[str, str]:
+    """The SHA-256 of each file that a container with a shell finds in `folder`."""
+    script = f"cd {folder} && find . -type f -exec sha256sum {{}} +"
+    lines = kubectl(f"exec {pod}", *flags, "--", "sh", "-c", script).splitlines()
+    return {path: digest for digest, path in (line.split(maxsplit=1) for line in lines)}
+
+
 def report_in(log: str) -> Json:
     """The JSON object among the lines that onggi printed."""
     found: Json = json.loads(next(line for line in log.splitlines() if line.startswith("{")))
@@ -121,7 +174,7 @@ def apply(overlay: Path, base: Path, **fields: object) -> None:
 
 def kill_sandbox(pod: Json) -> None:
     """As a reboot would: the kubelet keeps the volumes, and runs the init containers again."""
-    ctr = ("ctr", "-n", "k8s.io")
+    ctr = ("on-node", pod["spec"]["nodeName"], "ctr", "-n", "k8s.io")
     labels = (
         f'labels."io.kubernetes.pod.uid"=="{pod["metadata"]["uid"]}",'
         'labels."io.cri-containerd.kind"==sandbox'
@@ -133,8 +186,8 @@ def kill_sandbox(pod: Json) -> None:
 def explain() -> None:
     """Prints what the cluster knows about a failure."""
     for line in (
-        "get pods,jobs -o wide",
-        "get events --field-selector type=Warning",
+        "get pods,jobs --all-namespaces -o wide",
+        "get events --all-namespaces --field-selector type=Warning",
         "logs -l app.kubernetes.io/name --all-containers --prefix --ignore-errors --tail 20",
     ):
         done = attempt("kubectl", *line.split())

@@ -1,53 +1,21 @@
-"""Applies deploy/ and checks what its pods do. `run` starts this beside a cluster."""
+"""deploy/base and deploy/prefetch: the init container, the cache, the peer and the collector."""
 
-import argparse
-import hashlib
 import json
-import os
-import random
 import re
 import secrets
 import shutil
-import sys
 from pathlib import Path
 
 import cluster
 import serving
-from cluster import (
-    CHECKOUT,
-    Failure,
-    Json,
-    attempt,
-    check,
-    get,
-    is_ready,
-    kubectl,
-    name,
-    run,
-)
-from network import Dns, Relay
-
-# The network namespace is ours alone, so any port is free.
-S3_PORT = 25000
-NODE_CACHE = Path("/var/cache/onggi")
+from cluster import CHECKOUT, Json, attempt, check, get, is_ready, kubectl, name
+from s3_store import Store, hashes, random_build, with_firmware
 
 
-def random_build(folder: Path, seed: int) -> Path:
-    (folder / "tokenizer").mkdir(parents=True)
-    (folder / "tokenizer/config.json").write_text(json.dumps({"seed": seed}))
-    (folder / "model.bin").write_bytes(random.Random(seed).randbytes(16 << 20))
-    return folder
-
-
-def hashes(folder: Path) -> dict[str, str]:
-    files = [path for path in folder.rglob("*") if path.is_file()]
-    return {
-        f"./{it.relative_to(folder)}": hashlib.sha256(it.read_bytes()).hexdigest() for it in files
-    }
-
-
-def with_firmware(profile: str, firmware: str) -> str:
-    return re.sub(r'(firmware"?: )[^,\n]+', rf'\1"{firmware}"', profile)
+def create_secrets(store: Store) -> None:
+    cluster.create_secret("onggi-reader", store.credentials)
+    cluster.create_secret("onggi-collector", store.credentials)
+    cluster.create_secret("onggi-peer-token", {"ONGGI_PEER_TOKEN": secrets.token_hex(16)})
 
 
 def init_status(pod: Json) -> Json:
@@ -59,11 +27,11 @@ def init_report(pod: Json) -> Json:
     return cluster.report_in(kubectl(f"logs {name(pod)} -c prepare"))
 
 
-class Trial:
-    def __init__(self, binary: Path, corpus: Path | None, python: Path | None) -> None:
-        self.binary, self.python = binary, python
-        self.work = Path(os.environ["KUBE_STATE"], "trial")
-        self.work.mkdir()
+class Rollout:
+    def __init__(self, store: Store, corpus: Path | None, python: Path | None) -> None:
+        self.store, self.relay = store, store.relay
+        self.python = python if corpus else None
+        self.work = cluster.scratch("init-container")
         if corpus:
             self.base = CHECKOUT / "examples/worker"
             self.build = corpus / "openvino/b4-s128"
@@ -73,16 +41,14 @@ class Trial:
             self.build = random_build(self.work / "right", 1)
             self.request = (self.base / "request.yaml").read_text()
         self.size = sum(it.stat().st_size for it in self.build.rglob("*") if it.is_file())
-        self.relay, self.dns = Relay(S3_PORT), Dns()
         self.engines: set[str] = set()
 
     def push(self, ref: str, folder: Path, firmware: str | None) -> str:
         profile = with_firmware(self.request, firmware) if firmware else self.request
-        arguments = ("push", "--normalize-modes", "--ref", ref, "--profile", "-")
-        return run(self.binary, *arguments, folder, stdin=profile).strip()
+        return self.store.push(ref, folder, profile)
 
     def apply(self, request: str | None = None) -> None:
-        store = f"ONGGI_STORE=s3://onggi/models?endpoint={self.relay.address}&insecure=1"
+        store = f"ONGGI_STORE={self.store.url}"
         maps = [{"name": "onggi", "behavior": "merge", "literals": [store]}]
         if request:
             literals = [f"request.yaml={request}"]
@@ -90,28 +56,9 @@ class Trial:
         cluster.apply(self.work / "overlay", self.base, configMapGenerator=maps)
 
     def set_up(self) -> None:
-        # The mount namespace is ours too, so this hides the machine's folder and leaves it alone.
-        (self.work / "node-cache").mkdir()
-        run("mount", "--bind", self.work / "node-cache", NODE_CACHE.parent)
-
-        for variable in [it for it in os.environ if it.startswith(("AWS_", "ONGGI_"))]:
-            del os.environ[variable]
-        exports = run(CHECKOUT / "scripts/s3-server", "seaweedfs", self.work / "s3", str(S3_PORT))
-        aws = dict(re.findall(r"export (\w+)=(.*)", exports))
-        os.environ.update(aws, ONGGI_STORE="s3://onggi/models")
-        del aws["AWS_ENDPOINT_URL"]
-        token = {"ONGGI_PEER_TOKEN": secrets.token_hex(16)}
-        for secret, values in (("reader", aws), ("collector", aws), ("peer-token", token)):
-            literals = [f"--from-literal={key}={value}" for key, value in values.items()]
-            kubectl(f"create secret generic onggi-{secret}", *literals)
-
-        run(CHECKOUT / "deploy/rootfs", self.binary, self.work / "onggi")
-        if self.python:
-            serving.lay_out_image(self.python, self.work / "onggi-worker")
-        for image in ["onggi", "onggi-worker"] if self.python else ["onggi"]:
-            run("load-image", f"{image}:local", self.work / image)
-            shutil.rmtree(self.work / image)
-
+        create_secrets(self.store)
+        if python := self.python:
+            cluster.load_image("onggi-worker", lambda root: serving.lay_out_image(python, root))
         self.right = self.push("llama/current", self.build, None)
         self.wrong = self.push("llama/old", random_build(self.work / "wrong", 2), "2026.2.0")
         self.apply(self.request if self.python else None)
@@ -125,9 +72,7 @@ class Trial:
         return pod
 
     def check_files(self, pod: Json, claim: str) -> None:
-        script = "cd /models/ready && find . -type f -exec sha256sum {} +"
-        lines = kubectl(f"exec {name(pod)} -c engine -- sh -c", script).splitlines()
-        found = {path: digest for digest, path in map(str.split, lines)}
+        found = cluster.hashes_in(name(pod), "/models/ready", "-c", "engine")
         check(found == hashes(self.build), claim, found)
 
     def peer_turns_ready(self) -> None:
@@ -142,7 +87,6 @@ class Trial:
         addresses = cluster.wait_for("the Service's endpoints", endpoints)
         is_headless = get("service/onggi-peers")["spec"]["clusterIP"] == "None"
         check(is_headless and addresses == [self.peer], "the headless Service has the ready peer")
-        self.dns.names["onggi-peers.default.svc.cluster.local"] = addresses
 
     def first_pod_gets_the_right_build(self) -> None:
         if self.python:
@@ -211,7 +155,7 @@ class Trial:
         template["metadata"]["labels"]["app.kubernetes.io/name"] = "pull"
         job = {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "pull"}}
         before, sent = self.relay.downloaded, self.peer_metric("sent_bytes_total")
-        kubectl("create -f -", stdin=json.dumps({**job, "spec": {"template": template}}))
+        cluster.create({**job, "spec": {"template": template}})
 
         stats = cluster.finish_job("pull")["stats"]
         sent = self.peer_metric("sent_bytes_total") - sent
@@ -229,8 +173,9 @@ class Trial:
         )
         check(report["stats"]["read_bytes"] == 0, "the peer read it through", report)
         # A copy, so that root leaves nothing in the node's cache.
-        cache = shutil.copytree(NODE_CACHE / "shared", self.work / "cache-copy")
-        pulled = run(self.binary, "pull", "--json", "--cache", cache, digest, self.work / "pulled")
+        on_node = cluster.on_disk("node1", "/var/cache/onggi/shared")
+        cache = shutil.copytree(on_node, self.work / "cache-copy")
+        pulled = self.store.onggi("pull", "--json", "--cache", cache, digest, self.work / "pulled")
         check(json.loads(pulled)["stats"]["read_bytes"] == 0, "the node's cache holds it", pulled)
 
     def policy_admits_the_clients(self) -> None:
@@ -253,7 +198,7 @@ class Trial:
         kubectl("create job gc --from=cronjob/onggi-gc")
         report = cluster.finish_job("gc")
         check(report["kept_artifacts"] == 3 and not report["removed"], "it kept all three", report)
-        done = attempt(self.binary, "verify", self.right)
+        done = attempt(self.store.binary, "--store", self.store.location, "verify", self.right)
         check(done.returncode == 0, "the store still holds the build whole", done)
 
     def no_match_keeps_the_engine_down(self) -> None:
@@ -273,31 +218,15 @@ class Trial:
         print(reason and reason[0])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    # Not resolved: a virtual environment's python is a link that leads out of it.
-    parser.add_argument("binary", type=lambda it: Path(it).absolute())
-    parser.add_argument("corpus", type=lambda it: Path(it).absolute(), nargs="?")
-    parser.add_argument("python", type=lambda it: Path(it).absolute(), nargs="?")
-    args = parser.parse_args()
-    os.umask(0o022)
-    try:
-        trial = Trial(args.binary, args.corpus, args.python)
-        trial.set_up()
-        trial.peer_turns_ready()
-        trial.first_pod_gets_the_right_build()
-        trial.second_pod_reads_no_payload()
-        trial.init_container_runs_again()
-        trial.peer_serves_a_pull()
-        trial.prefetch_warms_the_node()
-        trial.policy_admits_the_clients()
-        trial.collector_keeps_what_is_named()
-        trial.no_match_keeps_the_engine_down()
-    except Failure as failure:
-        cluster.explain()
-        sys.exit(f"deploy/test/run: {failure}")
-    print("deploy/test/run: passed")
-
-
-if __name__ == "__main__":
-    main()
+def check_all(store: Store, corpus: Path | None, python: Path | None) -> None:
+    rollout = Rollout(store, corpus, python)
+    rollout.set_up()
+    rollout.peer_turns_ready()
+    rollout.first_pod_gets_the_right_build()
+    rollout.second_pod_reads_no_payload()
+    rollout.init_container_runs_again()
+    rollout.peer_serves_a_pull()
+    rollout.prefetch_warms_the_node()
+    rollout.policy_admits_the_clients()
+    rollout.collector_keeps_what_is_named()
+    rollout.no_match_keeps_the_engine_down()
