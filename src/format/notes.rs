@@ -87,6 +87,12 @@ pub struct LeaseNote {
     pub holds: Vec<Candidate>,
 }
 
+impl LeaseNote {
+    pub fn new(seconds: u32, holds: Vec<Candidate>) -> Self {
+        Self { seconds, began: None, holds }
+    }
+}
+
 impl Note for RefNote {
     const MAGIC: Magic = b"ONGGIREF";
     const WHAT: &'static str = "ref";

@@ -96,7 +96,7 @@ impl Bucket {
 
     fn stat(&self, key: &str) -> Option<Object> {
         let (bytes, modified) = self.objects.get(key)?;
-        Some(Object { key: key.into(), size: bytes.len() as u64, modified: *modified })
+        Some(Object::new(key, bytes.len() as u64, *modified))
     }
 
     fn page(&self, prefix: &str, after: Option<&str>) -> Page {

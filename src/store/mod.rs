@@ -7,6 +7,7 @@ mod handle;
 mod lease;
 mod marks;
 mod packs;
+mod pins;
 mod records;
 mod refs;
 mod safety;

@@ -1,6 +1,6 @@
 //! Reading refs. Each is an append-only list of versions, of which the highest visible one counts.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::SystemTime;
 
 use super::{Listed, Store};
@@ -24,13 +24,32 @@ impl Version {
     }
 }
 
+/// What a ref that exists names.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct CurrentVersion {
+    pub id: VersionId,
+    pub digest: Digest,
+    /// By the store's clock.
+    pub since: SystemTime,
+}
+
 /// The versions of one ref, oldest first.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct History(pub Vec<Version>);
 
 impl History {
+    pub fn visible(&self) -> impl DoubleEndedIterator<Item = &Version> {
+        self.0.iter().filter(|version| version.is_visible())
+    }
+
     pub fn current(&self) -> Option<&Version> {
-        self.0.iter().rfind(|version| version.is_visible())
+        self.visible().next_back()
+    }
+
+    /// The current version, unless the ref was removed or never made.
+    pub fn live(&self) -> Option<CurrentVersion> {
+        let Version { id, sealed, .. } = self.current()?;
+        Some(CurrentVersion { id: id.clone(), digest: id.target?, since: (*sealed)? })
     }
 
     /// What the ref names now, unless it was removed or never made.
@@ -59,6 +78,10 @@ pub struct Found {
     pub refs: Vec<RefName>,
     /// By its digest or a ref, and not only by a pattern.
     pub is_named: bool,
+    /// Of the first candidate that reaches it.
+    pub position: usize,
+    /// When the latest of `refs` was written, by the store's clock.
+    pub moved: Option<SystemTime>,
 }
 
 impl Store {
@@ -75,10 +98,7 @@ impl Store {
     pub async fn resolve(&self, artifact: &Artifact) -> Result<Digest> {
         match artifact {
             Artifact::Digest(digest) => Ok(*digest),
-            Artifact::Ref(name) => match self.history(name).await?.target() {
-                Some(digest) => Ok(digest),
-                None => Err(self.no_such_ref(name).await),
-            },
+            Artifact::Ref(name) => Ok(self.current(name).await?.digest),
         }
     }
 
@@ -87,29 +107,27 @@ impl Store {
     pub async fn resolve_all(&self, candidates: &[Candidate]) -> Result<BTreeMap<Digest, Found>> {
         let look_up = |candidate: Candidate| async move {
             Ok(match candidate {
-                Candidate::Named(Artifact::Digest(_)) => BTreeMap::new(),
                 Candidate::Named(Artifact::Ref(name)) => {
-                    BTreeMap::from([(name.clone(), self.resolve(&Artifact::Ref(name)).await?)])
+                    (None, BTreeMap::from([(name.clone(), self.current(&name).await?)]))
                 }
-                Candidate::Pattern(pattern) => self.find_refs(&pattern).await?,
+                Candidate::Named(digest) => (Some(self.resolve(&digest).await?), BTreeMap::new()),
+                Candidate::Pattern(pattern) => (None, self.current_refs(&pattern).await?),
             })
         };
-        let refs: BTreeMap<_, _> =
-            self.each(candidates.to_vec(), look_up).await?.into_iter().flatten().collect();
+        let reached = self.each(candidates.to_vec(), look_up).await?;
+        // A ref may move between two listings, and then the later one counts.
+        let refs: BTreeMap<_, _> = reached.iter().flat_map(|(_, refs)| refs).collect();
         let mut found = BTreeMap::<Digest, Found>::new();
-        for candidate in candidates {
-            match candidate {
-                Candidate::Named(Artifact::Digest(digest)) => {
-                    found.entry(*digest).or_default().is_named = true
-                }
-                Candidate::Named(Artifact::Ref(name)) => {
-                    found.entry(refs[name]).or_default().is_named = true
-                }
-                Candidate::Pattern(_) => {}
+        for (position, (digest, its_refs)) in reached.iter().enumerate() {
+            for digest in its_refs.keys().map(|name| refs[name].digest).chain(*digest) {
+                let found = found.entry(digest).or_insert(Found { position, ..Found::default() });
+                found.is_named |= matches!(candidates[position], Candidate::Named(_));
             }
         }
-        for (name, digest) in refs {
-            found.entry(digest).or_default().refs.push(name);
+        for (name, current) in refs {
+            let found = found.entry(current.digest).or_default();
+            found.refs.push(name.clone());
+            found.moved = found.moved.max(Some(current.since));
         }
         match candidates.first() {
             Some(Candidate::Pattern(first)) if found.is_empty() => {
@@ -126,16 +144,50 @@ impl Store {
         }
     }
 
+    /// Fails if there is no such ref.
+    pub async fn current(&self, name: &RefName) -> Result<CurrentVersion> {
+        match self.history(name).await?.live() {
+            Some(current) => Ok(current),
+            None => Err(self.no_such_ref(name).await),
+        }
+    }
+
     /// The refs that match `pattern`, by name.
     pub async fn find_refs(&self, pattern: &Pattern) -> Result<BTreeMap<RefName, Digest>> {
+        let refs = self.current_refs(pattern).await?.into_iter();
+        Ok(refs.map(|(name, current)| (name, current.digest)).collect())
+    }
+
+    pub async fn current_refs(
+        &self,
+        pattern: &Pattern,
+    ) -> Result<BTreeMap<RefName, CurrentVersion>> {
+        let histories = self.find_histories(pattern, |history| history.target().is_some()).await?;
+        Ok(histories.into_iter().filter_map(|(name, it)| Some((name, it.live()?))).collect())
+    }
+
+    /// The histories that are `wanted` among those of the refs, removed or not, that match `pattern`.
+    pub async fn find_histories(
+        &self,
+        pattern: &Pattern,
+        wanted: impl Fn(&History) -> bool,
+    ) -> Result<BTreeMap<RefName, History>> {
         let histories = self.histories(&Label::prefix_of_names(pattern.prefix())).await?;
-        let found = self.each(histories.into_values(), |history| self.named(history)).await?;
+        let histories: Vec<_> = histories.into_values().filter(wanted).collect();
+        let named = |history: History| async move {
+            Ok(self.name_of(&history).await?.map(|name| (name, history)))
+        };
+        let found = self.each(histories, named).await?;
         Ok(found.into_iter().flatten().filter(|(name, _)| pattern.matches(name)).collect())
     }
 
-    async fn named(&self, history: History) -> Result<Option<(RefName, Digest)>> {
-        let Some(digest) = history.target() else { return Ok(None) };
-        Ok(self.name_of(&history).await?.map(|name| (name, digest)))
+    /// The digests that refs which match any of `patterns` name, or named in a version that gc has
+    /// not yet deleted. It costs one listing for each pattern.
+    pub async fn digests_ever_named(&self, patterns: &[Pattern]) -> Result<BTreeSet<Digest>> {
+        let find = |pattern: Pattern| async move { self.find_histories(&pattern, |_| true).await };
+        let found = self.each(patterns.to_vec(), find).await?;
+        let versions = found.iter().flat_map(BTreeMap::values).flat_map(History::visible);
+        Ok(versions.filter_map(|version| version.id.target).collect())
     }
 
     /// The name of a ref. A long one is read from any of its objects that is intact.
