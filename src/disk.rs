@@ -2,7 +2,8 @@
 
 use std::fs::File;
 use std::io;
-use std::ops::Range;
+use std::iter::Sum;
+use std::ops::{Add, Range, Sub};
 use std::os::fd::AsRawFd;
 use std::path::Path;
 
@@ -19,6 +20,81 @@ pub fn try_lock(file: &File) -> io::Result<bool> {
 /// The bytes that an unprivileged user may still write to the filesystem that holds `path`.
 pub fn free_bytes(path: &Path) -> io::Result<u64> {
     fs2::available_space(path)
+}
+
+/// An amount of disk. Sums and differences saturate.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Space {
+    pub bytes: u64,
+    pub inodes: u64,
+}
+
+impl Space {
+    pub const UNLIMITED: Self = Self { bytes: u64::MAX, inodes: u64::MAX };
+
+    /// What a file takes on a filesystem with the usual block size.
+    pub fn of_file(bytes: u64) -> Self {
+        Self { bytes: bytes.next_multiple_of(4096), inodes: 1 }
+    }
+
+    pub fn is_empty(self) -> bool {
+        self == Self::default()
+    }
+
+    pub fn covers(self, other: Self) -> bool {
+        (other - self).is_empty()
+    }
+}
+
+impl Add for Space {
+    type Output = Self;
+
+    fn add(self, Self { bytes, inodes }: Self) -> Self {
+        Self { bytes: self.bytes.saturating_add(bytes), inodes: self.inodes.saturating_add(inodes) }
+    }
+}
+
+impl Sub for Space {
+    type Output = Self;
+
+    fn sub(self, Self { bytes, inodes }: Self) -> Self {
+        Self { bytes: self.bytes.saturating_sub(bytes), inodes: self.inodes.saturating_sub(inodes) }
+    }
+}
+
+impl Sum for Space {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        parts.fold(Self::default(), Add::add)
+    }
+}
+
+/// The size of a filesystem. Where it has no fixed number of bytes or of inodes, that total is zero
+/// and that much is free as a `u64` can hold.
+pub struct Volume {
+    pub total: Space,
+    /// To an unprivileged user.
+    pub free: Space,
+    pub block_bytes: u64,
+}
+
+impl Volume {
+    pub fn of(path: &Path) -> io::Result<Self> {
+        let found = rustix::fs::statvfs(path)?;
+        let bytes = |blocks: u64| blocks.saturating_mul(found.f_frsize);
+        Ok(Self {
+            total: Space { bytes: bytes(found.f_blocks), inodes: found.f_files },
+            free: Space {
+                bytes: if found.f_blocks > 0 { bytes(found.f_bavail) } else { u64::MAX },
+                inodes: if found.f_files > 0 { found.f_favail } else { u64::MAX },
+            },
+            block_bytes: found.f_frsize,
+        })
+    }
+}
+
+/// Whether a write failed for lack of space, inodes or quota.
+pub fn is_full(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
 }
 
 /// Starts writing the dirty pages in `range`, or else in all of `file`, to disk. This bounds memory;

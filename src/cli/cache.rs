@@ -7,7 +7,7 @@ use clap::Args;
 
 use super::values::{self, variable};
 use crate::error::{Error, Result};
-use crate::node::cache::Cache;
+use crate::node::cache::{Cache, CacheLimits, MinFree};
 use crate::runtime::Runtime;
 
 #[derive(Args)]
@@ -18,6 +18,9 @@ pub struct CacheArgs {
     /// Keep the cache within this size, such as 200GiB
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     cache_max: Option<u64>,
+    /// Evict to keep this much of the cache's disk free, in bytes and in inodes, such as 20% or 50GiB
+    #[arg(long, value_name = "SIZE|PERCENT")]
+    cache_min_free: Option<MinFree>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -38,20 +41,20 @@ impl CacheArgs {
         })
     }
 
-    pub fn max(&self) -> Option<u64> {
-        self.cache_max
+    pub fn limits(&self) -> CacheLimits {
+        CacheLimits { max: self.cache_max, min_free: self.cache_min_free }
     }
 
     pub fn open(&self, runtime: &Runtime, access: Access) -> Result<Arc<Cache>> {
         match access {
             Access::ReadOnly => Ok(Cache::peek(runtime, &self.require()?)),
-            Access::Full => Cache::open(runtime, &self.require()?, self.cache_max),
+            Access::Full => Cache::open_with(runtime, &self.require()?, self.limits()),
         }
     }
 
     /// `None` if nothing asks for a cache.
     pub fn open_if_named(&self, runtime: &Runtime, access: Access) -> Result<Option<Arc<Cache>>> {
-        let is_named = self.dir().is_some() || self.cache_max.is_some();
+        let is_named = self.dir().is_some() || self.limits() != CacheLimits::default();
         is_named.then(|| self.open(runtime, access)).transpose()
     }
 }

@@ -315,17 +315,25 @@ impl FetchAttempt {
         arrivals: impl Stream<Item = Result<Arrival, Failure>> + Send,
         are_checked: bool,
     ) -> Result<(), Failure> {
-        let accept = move |batch: Vec<Result<Arrival, Failure>>| {
-            self.on_cpu(move |attempt| {
-                // What arrived before a failure still counts.
-                let mut failure = None;
-                let arrived =
-                    batch.into_iter().map_while(|it| it.map_err(|e| failure = Some(e)).ok());
-                let accepted = attempt.writer.accept(pack, arrived.collect(), are_checked)?;
-                attempt
-                    .tolerate(accepted.damage().map_or(Ok(()), |it| Err(Failure::Damage(it))))?;
-                failure.map_or(Ok(()), Err)
-            })
+        let accept = move |batch: Vec<Result<Arrival, Failure>>| async move {
+            // What arrived before a failure still counts.
+            let mut failure = None;
+            let arrived = batch.into_iter().map_while(|it| it.map_err(|e| failure = Some(e)).ok());
+            let arrived = arrived.collect();
+            let writing = self.on_cpu(move |attempt| {
+                let mut to_keep = Vec::new();
+                let accepted = attempt.writer.accept(pack, arrived, are_checked, &mut to_keep)?;
+                Ok((accepted.damage(), to_keep))
+            });
+            let (damage, to_keep) = writing.await?;
+            if !to_keep.is_empty() {
+                let keeping = self.fetcher.maintain_cache(move |cache| {
+                    to_keep.iter().for_each(|(frame, bytes)| cache.keep(pack.stream, frame, bytes));
+                });
+                keeping.await;
+            }
+            self.tolerate(damage.map_or(Ok(()), |it| Err(Failure::Damage(it))))?;
+            failure.map_or(Ok(()), Err)
         };
         let arrivals = arrivals.take_while(|_| std::future::ready(!self.has_nowhere_to_put()));
         let per_job = frames_per_job(&self.fetcher.op().limits());

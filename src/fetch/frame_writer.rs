@@ -96,12 +96,14 @@ impl FrameWriter {
         })
     }
 
-    /// Takes in frames from the store or a peer.
+    /// Takes in frames from the store or a peer. Those that the cache must first make room for are
+    /// added to `to_keep`.
     pub fn accept(
         &self,
         pack: PackId,
         arrivals: Vec<Arrival>,
         are_checked: bool,
+        to_keep: &mut Vec<(Frame, Bytes)>,
     ) -> Result<Decoded> {
         let cache = self.fetcher.cache();
         let needs_check = !are_checked && (self.trust != Trust::All || cache.is_some());
@@ -111,7 +113,9 @@ impl FrameWriter {
                 let decoded = if needs_check && !frame.matches(&stored) {
                     Decoded::Damaged(damaged_frame(pack))
                 } else {
-                    cache.inspect(|cache| cache.keep(pack.stream, &frame, &stored));
+                    if cache.is_some_and(|it| !it.keep_at_once(pack.stream, &frame, &stored)) {
+                        to_keep.push((frame, stored.clone()));
+                    }
                     self.write_frame(joiner, &frame, &stored, &pieces)?
                 };
                 damage = damage.or(decoded.damage());

@@ -9,9 +9,11 @@ mod base;
 mod estimate;
 mod fetcher;
 mod frame_writer;
+mod include;
 mod joiner;
 mod output;
 mod read_plan;
+mod subset;
 mod trust;
 
 use std::sync::Arc;
@@ -19,7 +21,9 @@ use std::sync::Arc;
 pub use base::Base;
 pub use estimate::{cache_holds, fetch_bytes};
 pub use fetcher::{Fetcher, Sources};
+pub use include::Include;
 pub use output::Output;
+pub use subset::Subset;
 pub use trust::untrusted;
 
 use self::attempt::{Failure, FetchAttempt};
@@ -39,10 +43,12 @@ pub struct FetchJob {
     pub bases: Vec<Base>,
     /// Check all that any command could need, and go on past damage to learn all that it costs.
     pub exhaustive: bool,
+    /// Fetch only this. The output and the bases are then those of [`Subset::narrow`]'s record.
+    pub subset: Option<Subset>,
 }
 
 /// Fetches until the output is verified, turning to the artifact's other records when one is not
-/// whole. Returns the record that served.
+/// whole. Takes and returns a record of the whole artifact: the one that served.
 pub async fn fetch(
     fetcher: &Arc<Fetcher>,
     mut record: Arc<Record>,
@@ -50,7 +56,7 @@ pub async fn fetch(
 ) -> Result<Arc<Record>> {
     let mut others: Option<RecordSearch> = None;
     loop {
-        let damage = match fetch_by(fetcher, &record, job).await {
+        let damage = match fetch_by(fetcher, &narrowed(&record, job.subset.as_ref()), job).await {
             Ok(()) => return Ok(record),
             Err(Failure::Damage(damage)) => damage,
             Err(Failure::Fatal(error)) => return Err(error),
@@ -94,6 +100,10 @@ async fn fetch_by(
         tracing::debug!("some bytes were wrong or missing; fetching them again");
     }
     Err(Failure::Damage(Error::corrupt("its stored bytes do not match its hashes")))
+}
+
+fn narrowed(record: &Arc<Record>, subset: Option<&Subset>) -> Arc<Record> {
+    subset.map_or_else(|| record.clone(), |subset| subset.narrow(record))
 }
 
 fn uncovered(stream: StreamId) -> Error {

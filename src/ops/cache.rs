@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use crate::error::{IoContext, Result};
-use crate::node::cache::{Cache, CacheStatus, Pruned};
+use crate::node::cache::{Cache, CacheLimits, CacheStatus, Pruned};
 use crate::runtime::Operation;
 
 pub async fn status(op: &Operation, dir: &Path, max_bytes: Option<u64>) -> Result<CacheStatus> {
@@ -16,12 +16,12 @@ pub async fn status(op: &Operation, dir: &Path, max_bytes: Option<u64>) -> Resul
     Ok(CacheStatus { max_bytes, ..op.disk().run(move || cache.status()).await })
 }
 
-/// Evicts down to `max_bytes`, or without it all that is not in use.
-pub async fn prune(op: &Operation, dir: &Path, max_bytes: Option<u64>) -> Result<Pruned> {
+/// Evicts down to `limits`, or without any all that is not in use.
+pub async fn prune(op: &Operation, dir: &Path, limits: CacheLimits) -> Result<Pruned> {
     // A mistyped path must not become a cache.
     let cache = match Cache::is_absent(dir) {
         true => Cache::peek(op.runtime(), dir),
-        false => Cache::open(op.runtime(), dir, max_bytes)?,
+        false => Cache::open_with(op.runtime(), dir, limits)?,
     };
     Ok(op.disk().run(move || cache.prune()).await)
 }

@@ -13,7 +13,7 @@ use crate::fetch::{self, Base, FetchJob, Fetcher, Output};
 use crate::format::record::Record;
 use crate::node::cache::Reservation;
 use crate::node::destination::{self, Acquired, Preview, Published};
-use crate::node::writer::TreeWriter;
+use crate::node::writer::{TreeWriter, space_needed};
 use crate::text::escaped;
 
 #[derive(Clone, Debug, Default)]
@@ -79,15 +79,15 @@ pub async fn deliver(
     let Acquired::Staging(staging) = claimed else {
         return Ok(delivered(true));
     };
-    let _reservation = reserve_disk(fetcher, &record, &directory).await;
+    let reservation = reserve_disk(fetcher, &record, &directory).await;
 
     let files =
         TreeWriter::new(staging.root(), &directory, &record.manifest, op.runtime(), options.sync);
-    let files = Arc::new(files);
+    let files = Arc::new(files.with_reservation(reservation));
     let job = FetchJob {
         output: Some(Output::new(&record, files.clone(), Output::all_spans(&record))),
         bases: bases(fetcher, &record, delivery, staging.old().cloned()).await,
-        exhaustive: false,
+        ..FetchJob::default()
     };
     let fetched = fetch::fetch(fetcher, record.clone(), &job).await;
     let record = fetched.map_err(|error| staging.explain(error, &record.manifest))?;
@@ -105,7 +105,7 @@ async fn reserve_disk(fetcher: &Fetcher, record: &Arc<Record>, dest: &Path) -> O
     let reserving = fetcher.maintain_cache(move |cache| {
         record.recipe.streams.iter().for_each(|stream| cache.touch(stream.id));
         let folder = dest.ancestors().find(|folder| folder.is_dir())?;
-        cache.reserve(folder, record.manifest.logical_bytes())
+        cache.reserve(folder, space_needed(&record.manifest))
     });
     reserving.await.flatten()
 }

@@ -19,7 +19,7 @@ pub enum CacheCommand {
 Example:
   onggi cache status --cache /var/cache/onggi")]
     Status(CacheArgs),
-    /// Evict down to --cache-max, or without it all that no running command uses
+    /// Evict down to --cache-max and --cache-min-free, or without them all that no running command uses
     #[command(after_help = "\
 Example:
   onggi cache prune --cache /var/cache/onggi --cache-max 100GiB")]
@@ -31,13 +31,13 @@ impl CacheCommand {
         let Invocation { op, output, .. } = invocation;
         match self {
             Self::Status(args) => {
-                let status = cache::status(op, &args.require()?, args.max()).await?;
+                let status = cache::status(op, &args.require()?, args.limits().max).await?;
                 output.record(&status);
                 output.print(describe(&status));
             }
             Self::Prune(args) => {
                 let pruned @ Pruned { freed_bytes, bytes } =
-                    cache::prune(op, &args.require()?, args.max()).await?;
+                    cache::prune(op, &args.require()?, args.limits()).await?;
                 output.record(&pruned);
                 output.print(format!(
                     "freed {}; the cache holds {}",

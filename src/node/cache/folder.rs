@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use rustix::process::{getegid, geteuid};
 
 use super::layout::{self, CacheLayout};
-use crate::disk;
+use crate::disk::{self, is_full};
 use crate::error::{Error, Kind, Result, Setting};
 use crate::runtime::Runtime;
 use crate::text::escaped;
@@ -155,10 +155,6 @@ pub fn stamp(path: &Path) {
     let now = Timespec { tv_sec: 0, tv_nsec: rustix::fs::UTIME_NOW };
     let times = Timestamps { last_access: now, last_modification: now };
     let _ = rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW);
-}
-
-pub fn is_full(error: &io::Error) -> bool {
-    matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
 }
 
 fn create_top(top: &Path) -> io::Result<Metadata> {

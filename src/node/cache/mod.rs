@@ -1,12 +1,15 @@
 //! The node's cache of frames, manifests and records, shared by any number of processes.
 //!
 //! Every file is immutable, published by rename and checked by whoever reads it, so nothing is
-//! synced and no failure here fails a run: it costs a refetch. docs/cache-and-peers.md has the layout.
+//! synced and no failure here fails a run: it costs a refetch. docs/internals/node-formats.md
+//! has the layout.
 
 mod capacity;
 mod claim;
 mod folder;
+mod free_space;
 mod layout;
+mod limits;
 mod offline;
 mod pin;
 mod survey;
@@ -18,16 +21,17 @@ use std::fs::{self, File};
 use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use parking_lot::{Mutex, RwLock};
 
-pub use capacity::Reservation;
+pub use free_space::Reservation;
+pub use limits::{CacheLimits, MinFree};
 pub use pin::Pin;
 pub use survey::{CacheStatus, Pruned};
 
 use crate::digest::{Digest, StreamId};
-use crate::disk;
+use crate::disk::{self, Space};
 use crate::error::Result;
 use crate::format::codec::MAX_STORED_FRAME_BYTES;
 use crate::format::manifest::Manifest;
@@ -42,8 +46,13 @@ pub struct Cache {
     layout: CacheLayout,
     /// The way to write. A cache that is only looked at has none.
     folder: Option<SharedFolder>,
-    max: Option<u64>,
+    limits: CacheLimits,
+    /// Held for a whole survey or eviction, unlike the other locks.
     capacity: Mutex<capacity::Capacity>,
+    setbacks: Mutex<capacity::Setbacks>,
+    /// What reservations and admitted files have yet to take of the disk.
+    promised: Mutex<Space>,
+    reservations: AtomicUsize,
     /// Held for reading from a file's admission until it is in place, where a survey finds it.
     writing: RwLock<()>,
     /// Files on their way to disk, oldest first. Used only under a memory limit.
@@ -54,14 +63,18 @@ pub struct Cache {
 impl Cache {
     /// Opens the cache in `dir`, creating it if need be. `max` caps its bytes.
     pub fn open(runtime: &Runtime, dir: &Path, max: Option<u64>) -> Result<Arc<Self>> {
+        Self::open_with(runtime, dir, CacheLimits { max, min_free: None })
+    }
+
+    pub fn open_with(runtime: &Runtime, dir: &Path, limits: CacheLimits) -> Result<Arc<Self>> {
         let layout = CacheLayout::new(dir);
         let folder = SharedFolder::open(runtime, &layout)?;
-        Ok(Self::of(runtime, layout, folder, max))
+        Ok(Self::of(runtime, layout, folder, limits))
     }
 
     /// Looks at the cache in `dir` without creating, touching or writing anything.
     pub fn peek(runtime: &Runtime, dir: &Path) -> Arc<Self> {
-        Self::of(runtime, CacheLayout::new(dir), None, None)
+        Self::of(runtime, CacheLayout::new(dir), None, CacheLimits::default())
     }
 
     /// Whether `dir` is known to hold no cache.
@@ -73,14 +86,17 @@ impl Cache {
         runtime: &Runtime,
         layout: CacheLayout,
         folder: Option<SharedFolder>,
-        max: Option<u64>,
+        limits: CacheLimits,
     ) -> Arc<Self> {
         Arc::new(Self {
             runtime: runtime.clone(),
             layout,
             folder,
-            max,
+            limits,
             capacity: Mutex::default(),
+            setbacks: Mutex::default(),
+            promised: Mutex::default(),
+            reservations: AtomicUsize::new(0),
             writing: RwLock::default(),
             flushing: Mutex::default(),
             met_frozen_holder: AtomicBool::new(false),
@@ -111,9 +127,15 @@ impl Cache {
         true
     }
 
-    /// Keeps a frame that the caller has verified, if there is room.
+    /// Keeps a frame that the caller has verified, if room can be made. Call it on the disk pool.
     pub fn keep(&self, stream: StreamId, frame: &Frame, stored: &[u8]) {
         self.write(&self.layout.frame(stream, frame), stored);
+    }
+
+    /// Like [`Self::keep`], for the CPU pool. False if it did nothing because room has to be made.
+    pub fn keep_at_once(&self, stream: StreamId, frame: &Frame, stored: &[u8]) -> bool {
+        let path = self.layout.frame(stream, frame);
+        !self.is_keeping() || self.write_if(&path, stored, Self::admit_at_once)
     }
 
     /// Removes a damaged frame.
@@ -164,18 +186,30 @@ impl Cache {
     }
 
     fn write(&self, path: &Path, bytes: &[u8]) {
-        let Some(folder) = &self.folder else { return };
+        self.write_if(path, bytes, Self::admit);
+    }
+
+    /// False if `admit` refused.
+    fn write_if(
+        &self,
+        path: &Path,
+        bytes: &[u8],
+        admit: fn(&Self, u64) -> Option<capacity::Admission<'_>>,
+    ) -> bool {
+        let Some(folder) = &self.folder else { return true };
         // A node's peer and its client both keep what passes from one to the other.
         if read_file(path, bytes.len() as u64).is_some_and(|held| held == bytes) {
-            return self.stamp(path);
+            self.stamp(path);
+            return true;
         }
-        let Some(admission) = self.admit(bytes.len() as u64) else { return };
+        let Some(admission) = admit(self, bytes.len() as u64) else { return false };
         let published = folder.publish(path, bytes);
         drop(admission);
         match published {
             Ok(file) => self.bound_dirty_pages(file),
             Err(error) => self.write_failed(path, bytes.len() as u64, &error),
         }
+        true
     }
 
     /// Dirty pages count toward a container's memory limit and cannot be reclaimed.

@@ -10,6 +10,7 @@ use serde::Serialize;
 use super::pin::is_held;
 use super::{Cache, layout};
 use crate::digest::{Digest, Nonce, StreamId};
+use crate::disk::Space;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct CacheStatus {
@@ -56,18 +57,23 @@ impl CacheEntry {
         matches!(self.kind, EntryKind::Stream { id, .. } if pinned.contains(&id))
     }
 
-    /// Returns the bytes freed.
-    pub fn remove(&self) -> u64 {
+    pub fn space(&self) -> Space {
+        let frames = if let EntryKind::Stream { frames, .. } = self.kind { frames } else { 0 };
+        Space { bytes: self.bytes, inodes: frames + 1 }
+    }
+
+    /// Returns what that freed.
+    pub fn remove(&self) -> Space {
         if !matches!(self.kind, EntryKind::Stream { .. }) {
-            return fs::remove_file(&self.path).map_or(0, |()| self.bytes);
+            return fs::remove_file(&self.path).map(|()| self.space()).unwrap_or_default();
         }
         let removed = layout::entries(&self.path).filter_map(|(name, entry)| {
             let frame = layout::frame_of(&name)?;
-            fs::remove_file(entry.path()).ok().map(|()| u64::from(frame.stored_len))
+            fs::remove_file(entry.path()).ok()?;
+            Some(Space { bytes: frame.stored_len.into(), inodes: 1 })
         });
-        let freed = removed.sum();
-        let _ = fs::remove_dir(&self.path);
-        freed
+        let frames: Space = removed.sum();
+        frames + Space { bytes: 0, inodes: fs::remove_dir(&self.path).is_ok().into() }
     }
 }
 
@@ -88,7 +94,7 @@ impl Cache {
             frames: streams.clone().sum(),
             streams: streams.count() as u64,
             artifacts: items.iter().filter(|item| item.kind == EntryKind::Record).count() as u64,
-            max_bytes: self.max,
+            max_bytes: self.limits.max,
             pinned_bytes: total(items.iter().filter(|item| item.is_among(&pinned))),
         }
     }

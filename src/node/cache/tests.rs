@@ -173,9 +173,9 @@ fn a_destination_that_cannot_fit_stops_the_keeping_but_evicts_nothing() {
     let dir = tempdir().unwrap();
     aged_streams(&dir, 1);
     let cache = open(&dir, None);
-    let _elsewhere = cache.reserve(Path::new("/proc"), 1 << 60);
+    let _elsewhere = cache.reserve(Path::new("/proc"), Space::of_file(1 << 60));
     fill(&cache, 2, 1);
-    let _here = cache.reserve(dir.path(), 1 << 60);
+    let _here = cache.reserve(dir.path(), Space::of_file(1 << 60));
     fill(&cache, 3, 1);
     assert_eq!(held(&cache), [1, 2]);
 }

@@ -18,15 +18,18 @@ use rustix::io::Errno;
 use self::early_flush::EarlyFlush;
 use self::throttle::Throttle;
 use super::Sink;
+use super::cache::Reservation;
 use crate::diff::FilePosition;
-use crate::disk::start_write_back;
+use crate::disk::{Space, is_full, start_write_back};
 use crate::error::{Error, Result};
-use crate::format::manifest::Manifest;
+use crate::format::manifest::{Manifest, Node};
 use crate::format::span::{SPAN_BYTES, span_count};
 use crate::runtime::Runtime;
 
 /// Beyond this many, a file is opened for each use, so that any limit on descriptors will do.
 const MOST_KEPT_OPEN: usize = 128;
+/// Other processes that share the cache may take the room first.
+const MOST_EVICTIONS_PER_WRITE: usize = 16;
 const STAGED_MODE: Mode = Mode::RUSR.union(Mode::WUSR);
 
 pub struct TreeWriter {
@@ -39,6 +42,7 @@ pub struct TreeWriter {
     will_flush: bool,
     early_flush: Option<EarlyFlush>,
     throttle: Option<Throttle>,
+    reservation: Option<Reservation>,
 }
 
 #[derive(Default)]
@@ -67,7 +71,31 @@ impl TreeWriter {
             kept_open: 0.into(),
             will_flush,
             throttle: Throttle::for_writing(manifest.logical_bytes(), runtime),
+            reservation: None,
         }
+    }
+
+    /// Draws on `reservation` as files are created, and has its cache give way if the disk fills.
+    #[must_use]
+    pub fn with_reservation(self, reservation: Option<Reservation>) -> Self {
+        Self { reservation, ..self }
+    }
+
+    /// Repeats `write` while it finds the disk full and the cache can free some of it.
+    fn with_room<T>(
+        &self,
+        bytes: u64,
+        write: impl Fn() -> std::io::Result<T>,
+    ) -> std::io::Result<T> {
+        let gives_way = |reserved: &Reservation| reserved.give_way(Space::of_file(bytes));
+        for _ in 0..MOST_EVICTIONS_PER_WRITE {
+            match write() {
+                Err(error)
+                    if is_full(&error) && self.reservation.as_ref().is_some_and(gives_way) => {}
+                outcome => return outcome,
+            }
+        }
+        write()
     }
 
     /// Waits for the flushes that began while the tree was written. Call it on the disk pool,
@@ -94,12 +122,15 @@ impl TreeWriter {
         let entry = self.manifest.file(number as usize);
         let create = if state.exists { OFlags::empty() } else { OFlags::CREATE | OFlags::EXCL };
         let flags = OFlags::RDWR | OFlags::NOFOLLOW | OFlags::CLOEXEC | create;
-        let file =
-            Arc::new(File::from(rustix::fs::openat(&self.root, entry.path, flags, STAGED_MODE)?));
-        if !std::mem::replace(&mut state.exists, true) && !is_only_use {
-            // Whatever the umask, we must be able to open it again.
-            rustix::fs::fchmod(&file, STAGED_MODE)?;
-            reserve(&file, entry.size)?;
+        let open = || Ok(rustix::fs::openat(&self.root, entry.path, flags, STAGED_MODE)?);
+        let file = Arc::new(File::from(self.with_room(0, open)?));
+        if !std::mem::replace(&mut state.exists, true) {
+            self.reservation.iter().for_each(|it| it.spend(Space::of_file(entry.size)));
+            if !is_only_use {
+                // Whatever the umask, we must be able to open it again.
+                rustix::fs::fchmod(&file, STAGED_MODE)?;
+                self.with_room(entry.size, || reserve(&file, entry.size))?;
+            }
         }
         if !is_only_use && state.verified_spans < span_count(entry.size) {
             if self.kept_open.fetch_add(1, Relaxed) < MOST_KEPT_OPEN {
@@ -110,6 +141,16 @@ impl TreeWriter {
         }
         Ok(file)
     }
+}
+
+/// About what the tree of `manifest` takes on disk.
+pub fn space_needed(manifest: &Manifest) -> Space {
+    let bytes = |node: &Node| match node {
+        Node::File { size, .. } => *size,
+        Node::Folder { .. } => 1,
+        Node::Link { .. } => 0,
+    };
+    manifest.entries().iter().map(|entry| Space::of_file(bytes(&entry.node))).sum()
 }
 
 /// Gives a new file its size. A large one gets its blocks too, which keeps it in one piece on disk
@@ -128,7 +169,9 @@ impl Sink for TreeWriter {
     fn write(&self, to: FilePosition, bytes: &[u8]) -> Result<()> {
         let is_whole = bytes.len() as u64 == self.manifest.file(to.file as usize).size;
         self.open(to.file, is_whole)
-            .and_then(|file| file.write_all_at(bytes, to.offset))
+            .and_then(|file| {
+                self.with_room(bytes.len() as u64, || file.write_all_at(bytes, to.offset))
+            })
             .and_then(|()| match &self.throttle {
                 Some(throttle) => {
                     throttle.wrote(to.file, bytes.len(), |number| self.open(number, true))

@@ -1,0 +1,122 @@
+//! The patterns of `--include`, and the entries of a manifest that they choose.
+
+use std::path::PathBuf;
+
+use ignore::gitignore::{Gitignore, GitignoreBuilder};
+
+use crate::error::{Error, Result, Setting};
+use crate::format::manifest::{MAX_PATH_BYTES, Manifest, Node};
+use crate::text::escaped;
+
+const MAX_PATTERNS: usize = 1000;
+
+/// Patterns in gitignore syntax. The last one that matches a path, or a folder above it, decides
+/// whether the path is wanted. With no patterns, everything is.
+#[derive(Clone, Debug)]
+pub struct Include {
+    patterns: Vec<String>,
+    matcher: Gitignore,
+}
+
+/// What the patterns say of one entry.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Verdict {
+    Unmatched,
+    Included,
+    /// By a pattern that starts with `!`.
+    Excluded,
+}
+
+impl Default for Include {
+    fn default() -> Self {
+        Self { patterns: Vec::new(), matcher: Gitignore::empty() }
+    }
+}
+
+impl Include {
+    pub fn new(patterns: impl IntoIterator<Item = impl Into<String>>) -> Result<Self> {
+        let patterns: Vec<String> = patterns.into_iter().map(Into::into).collect();
+        if patterns.len() > MAX_PATTERNS || patterns.iter().any(|it| it.len() > MAX_PATH_BYTES) {
+            return Err(Error::invalid(format!(
+                "there may be {MAX_PATTERNS} include patterns of {MAX_PATH_BYTES} bytes each"
+            ))
+            .hint("name folders, or use *"));
+        }
+        let refused = |why: String| {
+            Error::invalid(format!("an include pattern is refused: {}", escaped(why))).adjust(
+                Setting::Include,
+                "give --include a gitignore pattern, such as '*.json' or '/rank0/'",
+            )
+        };
+        let mut builder = GitignoreBuilder::new(".");
+        builder.allow_unclosed_class(false);
+        for (number, pattern) in patterns.iter().enumerate() {
+            // A gitignore file passes over these, so an unset variable would go unnoticed.
+            if pattern.trim().is_empty() || pattern.starts_with('#') {
+                return Err(refused(format!("'{pattern}' is blank or a comment")));
+            }
+            let (negation, glob) = pattern.split_at(usize::from(pattern.starts_with('!')));
+            // Shells complete paths as ./name, which in a gitignore file would match nothing.
+            let glob = glob.strip_prefix('.').filter(|rest| rest.starts_with('/')).unwrap_or(glob);
+            // A match reports the file that its pattern came from, so that carries the number.
+            let origin = PathBuf::from(number.to_string());
+            let added = builder.add_line(Some(origin), &format!("{negation}{glob}"));
+            added.map_err(|error| refused(error.to_string()))?;
+        }
+        let matcher = builder.build().map_err(|error| refused(error.to_string()))?;
+        Ok(Self { patterns, matcher })
+    }
+
+    pub fn patterns(&self) -> &[String] {
+        &self.patterns
+    }
+
+    pub fn is_everything(&self) -> bool {
+        self.patterns.is_empty()
+    }
+
+    /// A verdict for each entry of `manifest`, and the patterns that included none.
+    pub(super) fn judge(&self, manifest: &Manifest) -> (Vec<Verdict>, Vec<String>) {
+        let entries = manifest.entries();
+        let mut deciders: Vec<Option<usize>> = Vec::with_capacity(entries.len());
+        let mut has_matched = vec![false; self.patterns.len()];
+        for entry in entries {
+            let found =
+                self.matcher.matched(&entry.path, matches!(entry.node, Node::Folder { .. }));
+            let own = found.inner().and_then(|glob| glob.from()?.to_str()?.parse::<usize>().ok());
+            own.into_iter().for_each(|number| has_matched[number] = true);
+            let inherited = parent_of(manifest, &entry.path).and_then(|at| deciders[at]);
+            deciders.push(own.max(inherited));
+        }
+        let verdict = |decider: Option<usize>| match decider {
+            None => Verdict::Unmatched,
+            Some(number) if self.patterns[number].starts_with('!') => Verdict::Excluded,
+            Some(_) => Verdict::Included,
+        };
+        // One that never won may still match, behind a later one.
+        let is_idle = |pattern: &String| {
+            let alone = Self::new([pattern]).map(|alone| alone.matcher);
+            alone.is_ok_and(|alone| {
+                entries.iter().all(|entry| {
+                    alone.matched(&entry.path, matches!(entry.node, Node::Folder { .. })).is_none()
+                })
+            })
+        };
+        let unused = self.patterns.iter().zip(has_matched).filter(|(_, has_matched)| !has_matched);
+        let idle = unused.map(|(pattern, _)| pattern).filter(|it| !it.starts_with('!'));
+        let idle = idle.take(MOST_IDLE_CHECKED).filter(|it| is_idle(it)).cloned().collect();
+        (deciders.into_iter().map(verdict).collect(), idle)
+    }
+}
+
+/// Each takes a pass over the manifest, and a few are enough to point out a mistake.
+const MOST_IDLE_CHECKED: usize = 16;
+
+/// The place of `path` among the manifest's entries.
+pub(super) fn place_of(manifest: &Manifest, path: &str) -> Option<usize> {
+    manifest.entries().binary_search_by(|entry| entry.path.as_str().cmp(path)).ok()
+}
+
+pub(super) fn parent_of(manifest: &Manifest, path: &str) -> Option<usize> {
+    place_of(manifest, path.rsplit_once('/')?.0)
+}

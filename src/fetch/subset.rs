@@ -1,0 +1,250 @@
+//! Part of an artifact, as a tree of its own.
+//!
+//! A subset has its own manifest, with its own digest and file numbers. Whatever writes, compares or
+//! plans a tree works on that, and so cannot take the part for the whole.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::include::{Include, Verdict, parent_of, place_of};
+use crate::digest::Digest;
+use crate::error::{Error, Kind, Result, Setting};
+use crate::format::manifest::{Manifest, Node};
+use crate::format::recipe::{Extent, FileRecipe, Recipe};
+use crate::format::record::Record;
+use crate::text::escaped;
+
+/// As many as Linux follows for one path.
+const MAX_LINK_HOPS: usize = 40;
+
+/// It is cheap to clone.
+#[derive(Clone, Debug)]
+pub struct Subset {
+    artifact: Digest,
+    manifest: Arc<Manifest>,
+    /// For each of its files, the number of that file in the artifact. `None` for the whole.
+    files: Option<Arc<[u32]>>,
+}
+
+impl Subset {
+    pub fn whole(artifact: &Arc<Manifest>) -> Self {
+        Self { artifact: artifact.digest(), manifest: artifact.clone(), files: None }
+    }
+
+    /// The entries that `include` chooses, the folders above them, and what their links lead to.
+    /// Fails with `Kind::NotFound` if there are none. Call it on the CPU pool.
+    pub fn of(artifact: &Arc<Manifest>, include: &Include) -> Result<Self> {
+        if include.is_everything() {
+            return Ok(Self::whole(artifact));
+        }
+        let (verdicts, idle) = include.judge(artifact);
+        if !verdicts.contains(&Verdict::Included) {
+            return Err(matches_nothing(artifact, include));
+        }
+        for pattern in idle {
+            let digest = artifact.digest().short();
+            tracing::warn!(
+                "the include pattern '{}' matches nothing in {digest}",
+                escaped(pattern)
+            );
+        }
+        Self::of_entries(artifact, &close_over_links(artifact, &verdicts))
+    }
+
+    /// `is_chosen` has a value for each entry.
+    fn of_entries(artifact: &Arc<Manifest>, is_chosen: &[bool]) -> Result<Self> {
+        if !is_chosen.contains(&false) {
+            return Ok(Self::whole(artifact));
+        }
+        let all = || artifact.entries().iter().zip(is_chosen);
+        let entries = all().filter(|(_, is_chosen)| **is_chosen).map(|(entry, _)| entry.clone());
+        let files = all().filter(|(entry, _)| matches!(entry.node, Node::File { .. })).zip(0..);
+        let files = files.filter(|((_, is_chosen), _)| **is_chosen).map(|(_, number)| number);
+        Ok(Self {
+            artifact: artifact.digest(),
+            manifest: Arc::new(Manifest::new(entries.collect(), None)?),
+            files: Some(files.collect()),
+        })
+    }
+
+    /// The digest of the artifact that this is part of.
+    pub fn artifact(&self) -> Digest {
+        self.artifact
+    }
+
+    /// The artifact's own if nothing is left out.
+    pub fn manifest(&self) -> &Arc<Manifest> {
+        &self.manifest
+    }
+
+    pub fn is_whole(&self) -> bool {
+        self.files.is_none()
+    }
+
+    /// Names the tree: equal for equal entries, whatever the artifact, its profile or the patterns.
+    /// It is the digest that the tree would have if it were pushed without a profile.
+    pub fn key(&self) -> Digest {
+        if self.manifest.profile().is_none() {
+            return self.manifest.digest();
+        }
+        let plain = Manifest::new(self.manifest.entries().to_vec(), None);
+        plain.expect("the entries have been checked").digest()
+    }
+
+    /// A record of the subset, from one of the artifact. It names only the streams that it needs.
+    pub fn narrow(&self, record: &Arc<Record>) -> Arc<Record> {
+        assert_eq!(record.digest(), self.artifact, "the record is of another artifact");
+        let Some(files) = &self.files else { return record.clone() };
+        let files = || files.iter().map(|&number| &record.recipe.files[number as usize]);
+        let used = files().flat_map(|file| &file.extents).filter_map(Extent::stream);
+        let mut places: BTreeMap<usize, usize> = used.map(|stream| (stream, 0)).collect();
+        places.values_mut().zip(0..).for_each(|(place, next)| *place = next);
+        let renumber = |&extent: &Extent| match extent.stream() {
+            Some(stream) => Extent::stored(places[&stream], extent.offset, extent.len),
+            None => extent,
+        };
+        let narrow = |file: &FileRecipe| FileRecipe {
+            extents: file.extents.iter().map(renumber).collect(),
+            spans: file.spans.clone(),
+        };
+        let recipe = Recipe {
+            streams: places.keys().map(|&stream| record.recipe.streams[stream].clone()).collect(),
+            files: files().map(narrow).collect(),
+        };
+        Arc::new(Record { manifest: self.manifest.clone(), recipe })
+    }
+}
+
+fn matches_nothing(artifact: &Manifest, include: &Include) -> Error {
+    let quoted = include.patterns().iter().take(5).map(|it| format!("'{}'", escaped(it)));
+    let patterns = quoted.collect::<Vec<_>>().join(", ");
+    let cause = format!("no path of {} is included by {patterns}", artifact.digest());
+    let error = Error::new(Kind::NotFound, cause);
+    match include.patterns().iter().all(|pattern| pattern.starts_with('!')) {
+        true => error.hint("a pattern with ! only takes away, so put '*' before it"),
+        false => error.adjust(Setting::Include, "check --include against `onggi inspect`"),
+    }
+}
+
+/// For each entry, whether it is in the subset. No link of a subset dangles: it brings all that it
+/// leads through, and a link to a folder also brings what is in there and not excluded.
+fn close_over_links(manifest: &Manifest, verdicts: &[Verdict]) -> Vec<bool> {
+    let entries = manifest.entries();
+    let mut is_chosen = vec![false; entries.len()];
+    let mut ahead: Vec<_> =
+        (0..entries.len()).filter(|&at| verdicts[at] == Verdict::Included).collect();
+    let mut opened = std::collections::HashSet::new();
+    while let Some(at) = ahead.pop() {
+        if std::mem::replace(&mut is_chosen[at], true) {
+            continue;
+        }
+        ahead.extend(parent_of(manifest, &entries[at].path));
+        if matches!(entries[at].node, Node::Link { .. }) && verdicts[at] != Verdict::Excluded {
+            let target = resolve(manifest, &entries[at].path, |passed| ahead.push(passed));
+            let Some(target) = target.filter(|target| opened.insert(target.clone())) else {
+                continue;
+            };
+            let prefix = if target.is_empty() { target } else { target + "/" };
+            let first = entries.partition_point(|entry| entry.path < prefix);
+            let below =
+                (first..entries.len()).take_while(|&at| entries[at].path.starts_with(&prefix));
+            ahead.extend(below.filter(|&at| verdicts[at] != Verdict::Excluded));
+        }
+    }
+    is_chosen
+}
+
+/// Where `path` leads once its links are followed, which is empty for the top of the tree. `pass`
+/// is given the place of every entry on the way.
+pub fn resolve(manifest: &Manifest, path: &str, mut pass: impl FnMut(usize)) -> Option<String> {
+    let (mut behind, mut ahead) = (Vec::new(), path.rsplit('/').collect::<Vec<_>>());
+    let mut hops = 0;
+    while let Some(name) = ahead.pop() {
+        match name {
+            "" | "." => {}
+            ".." => drop(behind.pop()?),
+            _ => {
+                behind.push(name);
+                let at = place_of(manifest, &behind.join("/"))?;
+                pass(at);
+                if let Node::Link { target } = &manifest.entries()[at].node {
+                    hops = Some(hops + 1).filter(|&hops| hops <= MAX_LINK_HOPS)?;
+                    behind.pop();
+                    ahead.extend(target.rsplit('/'));
+                }
+            }
+        }
+    }
+    Some(behind.join("/"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::digest::FileHash;
+    use crate::format::manifest::Entry;
+
+    /// `name/` is a folder, `name>target` a link, and anything else a file.
+    fn manifest(names: &str) -> Arc<Manifest> {
+        let entry = |name: &str| match (name.split_once('>'), name.strip_suffix('/')) {
+            (Some((path, target)), _) => (path.into(), Node::Link { target: target.into() }),
+            (_, Some(path)) => (path.into(), Node::Folder { mode: 0o755 }),
+            _ => (name.into(), Node::File { mode: 0o644, size: 0, hash: FileHash::of(b"") }),
+        };
+        let entries = names.split(' ').map(entry).map(|(path, node)| Entry { path, node });
+        Arc::new(Manifest::new(entries.collect(), None).unwrap())
+    }
+
+    fn subset(names: &str, patterns: &str) -> Result<Subset> {
+        Subset::of(&manifest(names), &Include::new(patterns.split(' '))?)
+    }
+
+    fn chosen(names: &str, patterns: &str) -> String {
+        let subset = subset(names, patterns).unwrap();
+        let paths: Vec<_> = subset.manifest.entries().iter().map(|it| it.path.as_str()).collect();
+        paths.join(" ")
+    }
+
+    const RANKS: &str = "c.json r0/ r0/c.json r0/w r1/ r1/w";
+
+    #[test]
+    fn the_last_pattern_that_matches_a_path_or_a_folder_above_it_decides() {
+        for (patterns, expected) in [
+            ("r0", "r0 r0/c.json r0/w"),
+            ("*.json", "c.json r0 r0/c.json"),
+            ("./c.json r1/", "c.json r1 r1/w"),
+            ("r0/ !*.json", "r0 r0/w"),
+            ("* !r*/ r1/", "c.json r1 r1/w"),
+            ("**/w absent", "r0 r0/w r1 r1/w"),
+        ] {
+            assert_eq!(chosen(RANKS, patterns), expected, "{patterns}");
+        }
+    }
+
+    #[test]
+    fn a_link_brings_what_it_leads_through_and_to() {
+        let names = "a>b/../d/f b>e d/ d/f d/g e/ e/h e/x.log top>. z";
+        assert_eq!(chosen("a>b b>d/f d/ d/f d/g", "a"), "a b d d/f");
+        assert_eq!(chosen(names, "/b !*.log"), "b e e/h");
+        assert_eq!(chosen(names, "/a !/b !/d"), "a b d d/f e");
+        assert!(subset(names, "top").unwrap().is_whole());
+    }
+
+    #[test]
+    fn matching_nothing_and_bad_patterns_are_told_apart() {
+        for patterns in ["r2", "!r0", "c.json/", "r0 !r0"] {
+            assert_eq!(subset(RANKS, patterns).unwrap_err().kind, Kind::NotFound, "{patterns}");
+        }
+        for patterns in ["", "#r0", "r[0", "r{0"] {
+            assert_eq!(subset(RANKS, patterns).unwrap_err().kind, Kind::InvalidInput, "{patterns}");
+        }
+    }
+
+    #[test]
+    fn the_key_follows_the_entries_alone() {
+        let key = |names, patterns| subset(names, patterns).unwrap().key();
+        assert_eq!(key(RANKS, "r1"), key("r1/ r1/w", "*"));
+        assert_eq!(key(RANKS, "r1"), key(RANKS, "/r1/w"));
+        assert_ne!(key(RANKS, "r1"), key(RANKS, "*"));
+    }
+}
