@@ -1,0 +1,38 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: onggi-agent
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "onggi.labels" . | nindent 4 }}
+  {{- with .Values.serviceAccount.annotations }}
+  annotations:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+---
+# For `fromNodeLabels`.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: onggi-agent
+  labels:
+    {{- include "onggi.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: onggi-agent
+  labels:
+    {{- include "onggi.labels" . | nindent 4 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: onggi-agent
+subjects:
+  - kind: ServiceAccount
+    name: onggi-agent
+    namespace: {{ .Release.Namespace | quote }}

@@ -1,0 +1,115 @@
+# docs/node-agent.md explains these. Only `store` is required.
+
+image:
+  repository: onggi
+  tag: 0.2.0
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# Such as s3://models/onggi?endpoint=s3.example.org
+store: ""
+
+credentials:
+  # A Secret with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. It only has to read the store.
+  existingSecret: ""
+  # For a public bucket.
+  anonymous: false
+
+serviceAccount:
+  # For workload identity, in place of a Secret.
+  annotations: {}
+
+# The refs that each namespace may mount; "*" is every namespace. Nothing is allowed by default.
+#   team-a: ["prod/*"]
+#   "*": ["public/*"]
+access: {}
+
+trust:
+  # Public keys as PEM texts. With none, signatures are not required.
+  keys: []
+
+# For every container that reaches the store: a region, a proxy, a CA bundle or a folder store.
+extraEnv: []
+extraVolumes: []
+extraVolumeMounts: []
+
+# The kubelet's --root-dir.
+kubeletDir: /var/lib/kubelet
+# Where each node keeps its trees and its cache.
+stateDir: /var/lib/onggi
+
+cache:
+  # Cached frames and idle trees are evicted to keep this much of stateDir's disk free.
+  minFree: 20%
+  # A cap on the cached frames, such as 200GiB.
+  max: ""
+
+trees:
+  # A tree that nothing has used for this long is evicted, however much room there is.
+  maxIdle: 7d
+
+peers:
+  # Nodes fetch from each other, so that the fleet reads the store about once.
+  enabled: true
+  # A Secret with ONGGI_PEER_TOKEN. Without one, a token is made at installation and then kept.
+  existingSecret: ""
+
+networkPolicy:
+  enabled: true
+  # Who may read /metrics, as NetworkPolicy peers. Empty means anyone.
+  metricsFrom: []
+
+agent:
+  nodeSelector: {}
+  affinity: {}
+  # Accelerator nodes are usually tainted.
+  tolerations:
+    - operator: Exists
+  priorityClassName: system-node-critical
+  podAnnotations: {}
+  extraArgs: []
+  maxUnavailable: 10%
+  resources:
+    requests:
+      cpu: 100m
+      memory: 128Mi
+    limits:
+      memory: 256Mi
+
+# Serves ArtifactSets; see docs/controller.md.
+controller:
+  enabled: true
+  replicas: 1
+  # Compile Jobs that may run at once, in the whole cluster.
+  maxCompileJobs: 2
+  # How often refs are resolved.
+  pollInterval: 10s
+  nodeSelector: {}
+  affinity: {}
+  tolerations: []
+  resources:
+    requests:
+      cpu: 20m
+      memory: 64Mi
+    limits:
+      memory: 256Mi
+
+gc:
+  enabled: false
+  schedule: "17 3 * * *"
+  # A digest that a pod pins stays in the store for this long after its last ref.
+  grace: 7d
+  # Versions of each ref to keep beyond the grace period; 0 adds none.
+  keepLast: 0
+  # The collector deletes, so it has credentials of its own.
+  existingSecret: ""
+  serviceAccount:
+    annotations: {}
+  nodeSelector: {}
+  tolerations: []
+  resources:
+    requests:
+      cpu: 100m
+      memory: 256Mi
+    limits:
+      memory: 1Gi
