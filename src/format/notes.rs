@@ -87,6 +87,12 @@ pub struct LeaseNote {
     pub holds: Vec<Candidate>,
 }
 
+impl RefNote {
+    pub fn new(name: RefName) -> Self {
+        Self { name }
+    }
+}
+
 impl LeaseNote {
     pub fn new(seconds: u32, holds: Vec<Candidate>) -> Self {
         Self { seconds, began: None, holds }
