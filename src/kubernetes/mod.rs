@@ -1,1 +1,38 @@
-//! The Kubernetes objects that the agent and the controller share.
+//! What the node agent and the controller share: the custom resources, and the rules that both
+//! apply to a namespace's request.
+
+pub mod access;
+pub mod artifact_node;
+pub mod artifact_set;
+pub mod node_fields;
+mod schema;
+
+use crate::error::{Error, Kind, Result};
+use crate::text::escaped;
+
+/// Connects as the pod's service account, or outside a cluster as the kubeconfig says.
+pub async fn client() -> Result<kube::Client> {
+    kube::Client::try_default().await.map_err(|error| {
+        Error::invalid(format!("cannot find the Kubernetes API: {}", escaped(error)))
+            .hint("run this in a pod, or set KUBECONFIG")
+    })
+}
+
+/// A failed call to the API server. `action` completes "cannot …".
+pub fn api_error(action: &str, error: &kube::Error) -> Error {
+    let (kind, reason) = match error {
+        kube::Error::Api(status) => {
+            let kind = match status.code {
+                401 | 403 => Kind::Denied,
+                404 => Kind::NotFound,
+                409 if status.is_already_exists() => Kind::Exists,
+                409 => Kind::Conflict,
+                400 | 422 => Kind::InvalidInput,
+                _ => Kind::Unavailable,
+            };
+            (kind, escaped(&status.message))
+        }
+        other => (Kind::Unavailable, escaped(other)),
+    };
+    Error::new(kind, format!("cannot {action}: {reason}"))
+}

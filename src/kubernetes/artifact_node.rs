@@ -1,0 +1,59 @@
+//! `ArtifactNode`, by which the controller and one node's agent talk. It has the node's name. The
+//! controller writes the spec and the agent the status; users write neither.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::digest::Digest;
+
+#[derive(Clone, Debug, Default, PartialEq, CustomResource, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "onggi.io",
+    version = "v1alpha1",
+    kind = "ArtifactNode",
+    doc = "Internal to onggi: what one node is asked to keep warm, and what it holds.",
+    status = "NodeReport"
+)]
+pub struct ArtifactNodeSpec {
+    #[serde(default)]
+    pub warm: Vec<WarmOrder>,
+}
+
+/// One build to fetch and to keep from eviction.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct WarmOrder {
+    /// NAMESPACE/NAME of the ArtifactSet.
+    pub set: String,
+    pub manifest: Digest,
+    /// Whether to keep the whole tree, or else just the paths that the set's volumes there include.
+    pub whole: bool,
+    pub since: Time,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct NodeReport {
+    /// The builds of any set whose whole tree is ready to mount.
+    #[serde(default)]
+    pub trees: Vec<Digest>,
+    /// The sets that a mounted volume names, as NAMESPACE/NAME.
+    #[serde(default)]
+    pub in_use: Vec<String>,
+    /// The orders that have been carried out or have failed. The others are under way.
+    #[serde(default)]
+    pub results: Vec<WarmResult>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct WarmResult {
+    pub set: String,
+    pub manifest: Digest,
+    /// Why the last attempt failed. The agent keeps trying.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+    /// Whether the fault is in the stored build, so that no other node would do better.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub damaged: bool,
+}

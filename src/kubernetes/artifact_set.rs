@@ -1,0 +1,321 @@
+//! `ArtifactSet`, the kind that users write. The doc comments are what `kubectl explain` shows.
+//!
+//! Whatever the schema accepts must deserialize, since one object that does not would stop every
+//! watch. So names stay text here, and are parsed for each set.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use kube::{CustomResource, ResourceExt};
+use schemars::{JsonSchema, Schema};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::node_fields::{FieldValues, Labels, NodeFields};
+use crate::digest::Digest;
+
+const MAX_LABEL_NAME: usize = 63;
+pub const LABEL_PREFIX: &str = "onggi.io/";
+
+#[derive(Clone, Debug, Default, PartialEq, CustomResource, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "onggi.io",
+    version = "v1alpha1",
+    kind = "ArtifactSet",
+    namespaced,
+    doc = "The builds of one model, resolved for each kind of node and kept warm there.",
+    status = "ArtifactSetStatus",
+    scale(
+        spec_replicas_path = ".spec.warmNodes",
+        status_replicas_path = ".status.warmNodes",
+        label_selector_path = ".status.selector"
+    ),
+    printcolumn(
+        name = "Ready",
+        type_ = "string",
+        json_path = r#".status.conditions[?(@.type=="Ready")].status"#
+    ),
+    printcolumn(
+        name = "Reason",
+        type_ = "string",
+        json_path = r#".status.conditions[?(@.type=="Ready")].reason"#
+    ),
+    printcolumn(name = "Warm", type_ = "integer", json_path = ".status.warmNodes"),
+    printcolumn(name = "Wanted", type_ = "integer", json_path = ".spec.warmNodes"),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"),
+    printcolumn(
+        name = "Message",
+        type_ = "string",
+        json_path = r#".status.conditions[?(@.type=="Ready")].message"#
+    ),
+    printcolumn(name = "Label", type_ = "string", json_path = ".status.nodeLabel", priority = 1)
+)]
+#[serde(rename_all = "camelCase")]
+#[schemars(transform = add_rules)]
+pub struct ArtifactSetSpec {
+    /// Refs, digests, and patterns in which * matches any text.
+    #[schemars(length(min = 1, max = 64), inner(length(min = 1, max = 512), pattern(r"^\S+$")))]
+    pub candidates: Vec<String>,
+    /// The profile that a build must have, less the fields in fromNodeLabels. One ref or digest
+    /// needs none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub request: Option<Request>,
+    /// For each field of the request that differs among nodes, the node label that gives it.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(extend("maxProperties" = 32))]
+    pub from_node_labels: BTreeMap<String, String>,
+    /// Also accept a larger batch and sequence. The smallest shape wins.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub allow_padding: Option<bool>,
+    /// Which of several equally good matches wins. The default is digest.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub prefer: Option<TieBreak>,
+    /// The labels that a node must have. Without any, every node is selected.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub node_selector: Labels,
+    /// How many nodes of each variant to keep warm, beyond those on which the set is in use.
+    #[serde(default)]
+    #[schemars(range(min = 0, max = 100_000))]
+    pub warm_nodes: i32,
+    /// How long nodes that have not fetched a newer build may hold up the switch to it.
+    #[serde(default = "default_switch_timeout")]
+    #[schemars(range(min = 0, max = 604_800))]
+    pub switch_timeout_seconds: i32,
+    /// How to make a build for a variant that has none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub compile: Option<Compile>,
+}
+
+fn default_switch_timeout() -> i32 {
+    600
+}
+
+/// The fields that a label can give. It cannot hold a digest.
+const NODE_FIELDS: [&str; 11] = [
+    "device", "runtime", "sdk", "compiler", "firmware", "format", "layout", "topology", "tp",
+    "batch", "sequence",
+];
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Request {
+    #[schemars(extend("enum" = ["onggi.profile.v1"]))]
+    pub schema: String,
+    pub model_source: Digest,
+    pub options: Digest,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1))]
+    pub device: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1))]
+    pub runtime: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1))]
+    pub sdk: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1))]
+    pub compiler: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1))]
+    pub firmware: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1))]
+    pub format: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1))]
+    pub layout: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1))]
+    pub topology: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = u32::MAX))]
+    pub tp: Option<i64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = u32::MAX))]
+    pub batch: Option<i64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = u32::MAX))]
+    pub sequence: Option<i64>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub extra: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum TieBreak {
+    Digest,
+    Order,
+    Newest,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Compile {
+    /// A suspended CronJob in this namespace, from whose template the Jobs are made.
+    #[schemars(length(min = 1, max = 52), pattern(r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$"))]
+    pub cron_job: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ArtifactSetStatus {
+    #[serde(default)]
+    pub observed_generation: i64,
+    /// The label on nodes: compatible or warm, and absent where no build fits.
+    #[serde(default)]
+    pub node_label: String,
+    /// The warm nodes that are not in use, in the variant that has fewest.
+    #[serde(default)]
+    pub warm_nodes: i32,
+    /// A selector of pods, which a HorizontalPodAutoscaler requires of its target.
+    #[serde(default)]
+    pub selector: String,
+    /// One for each distinct request among the selected nodes.
+    #[serde(default)]
+    pub variants: Vec<Variant>,
+    #[serde(default)]
+    pub conditions: Vec<Condition>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Variant {
+    /// The fields of the request that the nodes' labels gave.
+    #[serde(default)]
+    pub fields: FieldValues,
+    pub state: VariantState,
+    /// What a new pod on those nodes gets.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub manifest: Option<Digest>,
+    /// The ref by which the manifest was found, against which access is checked at every mount.
+    #[serde(default, rename = "ref", skip_serializing_if = "Option::is_none")]
+    pub found_by: Option<String>,
+    /// A newer build, while it is being warmed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub next: Option<Digest>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub next_since: Option<Time>,
+    /// How many selected nodes have these fields.
+    pub nodes: i32,
+    /// How many of them hold the manifest's whole tree, in use or not.
+    #[serde(default)]
+    pub warm: i32,
+    /// The Job that compiles the missing build, or failed to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub job: Option<String>,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub message: String,
+}
+
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
+pub enum VariantState {
+    // From best to worst.
+    Ready,
+    #[default]
+    Warming,
+    Compiling,
+    NoMatch,
+    Failed,
+}
+
+impl ArtifactSet {
+    /// `NAMESPACE/NAME`.
+    pub fn key(&self) -> String {
+        set_key(&self.namespace().unwrap_or_default(), &self.name_any())
+    }
+
+    /// `onggi.io/NAMESPACE.NAME`. No namespace holds a dot, so no two sets share one.
+    pub fn node_label(&self) -> String {
+        format!("{LABEL_PREFIX}{}", fit_label(&self.key().replace('/', ".")))
+    }
+
+    pub fn variants(&self) -> &[Variant] {
+        self.status.as_ref().map_or(&[], |status| &status.variants)
+    }
+}
+
+impl ArtifactSetSpec {
+    pub fn selects(&self, labels: &Labels) -> bool {
+        self.node_selector.iter().all(|(key, value)| labels.get(key) == Some(value))
+    }
+
+    pub fn node_fields(&self) -> NodeFields {
+        self.from_node_labels.clone().into()
+    }
+}
+
+pub fn set_key(namespace: &str, name: &str) -> String {
+    format!("{namespace}/{name}")
+}
+
+/// `name`, or if that is too long for a label, its start and a hash of the whole. The `_` between
+/// them is in no object's name, so a shortened name never equals a short one.
+pub fn fit_label(name: &str) -> String {
+    if name.len() <= MAX_LABEL_NAME {
+        return name.into();
+    }
+    let hash = &Digest::of(name.as_bytes()).hex()[..20];
+    let start: String = name.chars().take(MAX_LABEL_NAME - hash.len() - 1).collect();
+    format!("{start}_{hash}")
+}
+
+/// The rules across fields, which the API server checks at `kubectl apply`.
+fn add_rules(schema: &mut Schema) {
+    let rule = |rule: String, message: String| json!({"rule": rule, "message": message});
+    let mut rules = vec![
+        rule(
+            "has(self.request) || size(self.candidates) == 1 && !self.candidates[0].contains('*')"
+                .into(),
+            "a request is needed to choose among several candidates or by a pattern".into(),
+        ),
+        rule(
+            "has(self.request) || !has(self.fromNodeLabels) && !has(self.compile)".into(),
+            "fromNodeLabels and compile need a request".into(),
+        ),
+        rule(
+            format!(
+                "!has(self.fromNodeLabels) || self.fromNodeLabels.all(field, \
+                 field in {NODE_FIELDS:?} || field.startsWith('extra.'))"
+            ),
+            format!("the keys of fromNodeLabels are extra.KEY or {}", NODE_FIELDS.join(", ")),
+        ),
+    ];
+    rules.extend(NODE_FIELDS.map(|field| {
+        rule(
+            format!(
+                "!has(self.request) || has(self.request.{field}) \
+                 || has(self.fromNodeLabels) && '{field}' in self.fromNodeLabels"
+            ),
+            format!("{field} must be in request or in fromNodeLabels"),
+        )
+    }));
+    schema.insert("x-kubernetes-validations".into(), rules.into());
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::kubernetes::node_fields::complete;
+
+    #[test]
+    fn a_request_holds_every_field_of_a_profile() {
+        let mut profile = crate::profile::sample();
+        profile.extra.insert("driver".into(), "7".into());
+        let request: Request = serde_json::from_value(json!(profile)).unwrap();
+        assert_eq!(complete(&json!(request).to_string(), &FieldValues::new()).unwrap(), profile);
+    }
+
+    #[test]
+    fn long_names_give_distinct_valid_labels() {
+        let label = |name: &str| {
+            let mut set = ArtifactSet::new(name, ArtifactSetSpec::default());
+            set.metadata.namespace = Some("team-a".into());
+            set.node_label()
+        };
+        assert_eq!(label("llama"), "onggi.io/team-a.llama");
+        let [a, b] = ["a", "b"].map(|end| label(&("x".repeat(200) + end)));
+        assert_ne!(a, b);
+        assert_eq!(a.len(), LABEL_PREFIX.len() + MAX_LABEL_NAME);
+    }
+}
