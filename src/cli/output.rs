@@ -82,6 +82,11 @@ impl Output {
         append(&mut self.content.lock().text, lines.as_ref());
     }
 
+    /// The same for text that must come out byte for byte, with no line end added.
+    pub fn print_exact(&self, text: &str) {
+        self.content.lock().text.push_str(text);
+    }
+
     /// Adds lines for people to standard error. `--quiet` hides them unless the command fails.
     pub fn sum_up(&self, lines: impl AsRef<str>) {
         append(&mut self.content.lock().summary, lines.as_ref());
