@@ -24,7 +24,7 @@ pub trait HashableFiles: Send + Sync + 'static {
 }
 
 #[derive(Clone, Copy)]
-struct Span {
+struct SpanIndex {
     file: usize,
     number: usize,
 }
@@ -59,14 +59,14 @@ pub async fn hash_files<F: HashableFiles>(
 }
 
 /// Groups small files, since handing a job to a thread costs more than hashing one of them.
-fn jobs(files: &impl HashableFiles) -> Vec<Vec<Span>> {
+fn jobs(files: &impl HashableFiles) -> Vec<Vec<SpanIndex>> {
     let mut jobs = Vec::new();
     let (mut job, mut bytes) = (Vec::new(), 0);
     for file in 0..files.count() {
         let size = files.size(file);
         for number in 0..span_count(size) {
             let Range { start, end } = span_range(size, number);
-            job.push(Span { file, number });
+            job.push(SpanIndex { file, number });
             bytes += end - start;
             if bytes >= SPAN_BYTES || job.len() == MAX_SPANS_PER_JOB {
                 jobs.push(std::mem::take(&mut job));
@@ -81,10 +81,10 @@ fn jobs(files: &impl HashableFiles) -> Vec<Vec<Span>> {
 fn run(
     op: &Operation,
     files: &impl HashableFiles,
-    job: Vec<Span>,
+    job: Vec<SpanIndex>,
 ) -> Result<Vec<(usize, Option<SpanHash>)>> {
     let mut buffer = vec![0; BUFFER_BYTES as usize];
-    let mut hash = |Span { file, number }| {
+    let mut hash = |SpanIndex { file, number }| {
         let size = files.size(file);
         let range = span_range(size, number);
         let mut hasher = SpanHasher::new(size, number);

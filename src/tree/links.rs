@@ -26,7 +26,7 @@ pub fn stays_inside(link: &Path, mut depth: usize) -> bool {
             depth += 1;
             continue;
         };
-        // A blob's link becomes a file of the tree, so another link may point at it.
+        // A snapshot's link is stored as a file, so the way ends here, inside the tree.
         if hops > 0 && is_snapshot_link(&here, &target) {
             return true;
         }
@@ -44,12 +44,41 @@ pub fn stays_inside(link: &Path, mut depth: usize) -> bool {
 /// Whether this is how a Hugging Face cache keeps a file: a link from somewhere below
 /// `snapshots/<revision>` to `blobs/<name>`, where `blobs` is beside `snapshots`.
 pub fn is_snapshot_link(link: &Path, target: &Path) -> bool {
-    let climbs = target.components().take_while(|step| *step == Component::ParentDir).count();
-    let rest: PathBuf = target.components().skip(climbs).collect();
+    let (climbs, rest) = split_climbs(target);
     if climbs < 2 || rest.parent() != Some(Path::new("blobs")) || rest.file_name().is_none() {
         return false;
     }
     let Some(Ok(folder)) = link.parent().map(fs::canonicalize) else { return false };
     folder.ancestors().nth(climbs - 1).is_some_and(|top| top.ends_with("snapshots"))
         && link.is_file()
+}
+
+/// Where a snapshot's link at `link` points, if that is within the tree. Both paths are relative to
+/// the top of the tree.
+pub fn snapshot_blob(link: &Path, target: &Path) -> Option<PathBuf> {
+    let (climbs, rest) = split_climbs(target);
+    Some(link.parent()?.ancestors().nth(climbs)?.join(rest))
+}
+
+/// Whether this is how a Hugging Face cache shares a file between repositories: a link from
+/// `models--<name>/blobs/<etag>` to `blobs/<start of hash>/<hash>` at the top of the cache.
+pub fn is_shared_blob_link(link: &Path, target: &Path) -> bool {
+    let (climbs, rest) = split_climbs(target);
+    let names: Vec<_> = rest.iter().map(|name| name.as_encoded_bytes()).collect();
+    if climbs != 2
+        || !matches!(names[..], [b"blobs", start, hash] if start.len() == 2 && hash.starts_with(start) && start != b"..")
+    {
+        return false;
+    }
+    let Some(Ok(folder)) = link.parent().map(fs::canonicalize) else { return false };
+    let repository = folder.parent().and_then(Path::file_name).and_then(|name| name.to_str());
+    folder.ends_with("blobs")
+        && repository.is_some_and(|name| name.contains("--"))
+        && link.is_file()
+}
+
+/// The number of `..` that `target` starts with, and what follows them.
+fn split_climbs(target: &Path) -> (usize, PathBuf) {
+    let climbs = target.components().take_while(|step| *step == Component::ParentDir).count();
+    (climbs, target.components().skip(climbs).collect())
 }

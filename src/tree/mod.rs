@@ -1,13 +1,16 @@
 //! Folders on disk: reading one to push it, and checking one against a manifest.
 
 mod compare;
+mod excludes;
 mod hashing;
 mod links;
 mod scan;
 mod source;
 #[cfg(test)]
 mod tests;
+mod warnings;
 
 pub use compare::{Differences, compare};
-pub use scan::{ScanOptions, private_mode, scan};
+pub use scan::{INTO_PREFIX, ScanOptions, scan};
 pub use source::{SourceTree, digest_file, digest_tree};
+pub use warnings::private_mode;

@@ -1,21 +1,23 @@
 //! Listing a source tree, and refusing what an artifact cannot hold before any byte is read.
 
-use std::fs::{self, Metadata};
+use std::fs::{self, DirEntry, Metadata};
 use std::io;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use ignore::Match;
-use ignore::gitignore::{Gitignore, GitignoreBuilder};
-
-use super::links::{is_snapshot_link, stays_inside};
+use super::excludes::{Excludes, exclude_flag};
+use super::links::{is_shared_blob_link, is_snapshot_link, snapshot_blob, stays_inside};
 use super::source::{SourceFile, SourceTree, absent_is_invalid};
+use super::warnings::{self, LOST_AND_FOUND};
 use crate::digest::FileHash;
-use crate::error::{Error, IoContext, Result};
+use crate::error::{Error, IoContext, Kind, Result, Setting};
 use crate::format::manifest::{
     Entry, MAX_ENTRIES, MAX_PATH_BYTES, MAX_TOTAL_BYTES, Node, check_entries, dangling_link,
 };
-use crate::text::{counted, escaped};
+use crate::text::escaped;
+
+/// Starts the names of onggi's hidden files at the top of an `--into` destination.
+pub const INTO_PREFIX: &str = ".onggi-into-";
 
 const LEAVE_OUT: &str = "remove it, or leave it out with --exclude";
 const SPLIT: &str = "leave some out with --exclude, or push the tree as several artifacts";
@@ -26,91 +28,120 @@ pub struct ScanOptions {
     pub excludes: Vec<String>,
     /// Store what a link that leaves the tree points to. Links that stay inside remain links.
     pub follow_symlinks: bool,
+    /// Store 0644 and 0755 in place of the modes on disk.
     pub normalize_modes: bool,
+    /// Refuse a tree that would get a warning.
+    pub strict: bool,
 }
 
 struct ScannedFolder {
     /// Empty for the root.
     path: String,
+    /// Device and inode, by which a loop of followed links is noticed.
     identity: (u64, u64),
     parent: Option<usize>,
     /// How far below the root, or below the nearest link that was followed to get here.
     depth: usize,
 }
 
-struct Scan<'a> {
+struct Scanner<'a> {
     root: &'a Path,
     options: &'a ScanOptions,
-    excludes: Gitignore,
-    excluded: usize,
-    /// The patterns that have not left anything out yet.
-    idle_excludes: Vec<&'a String>,
+    excludes: Excludes<'a>,
     folders: Vec<ScannedFolder>,
     found: Vec<(Entry, Option<SourceFile>)>,
     bytes: u64,
 }
 
-pub fn scan(root: &Path, options: &ScanOptions) -> Result<SourceTree> {
-    let excludes = compile(&options.excludes)?;
-    let top = fs::metadata(root).at("read", root).map_err(absent_is_invalid)?;
-    if !top.is_dir() {
-        return Err(refusal(root, "is not a folder", "name the folder that holds the files"));
-    }
+/// Lists a folder, or a single file as a tree that holds it under its own name.
+pub fn scan(source: &Path, options: &ScanOptions) -> Result<SourceTree> {
+    let excludes = Excludes::new(&options.excludes)?;
+    let top = fs::metadata(source).at("read", source).map_err(absent_is_invalid)?;
     let identity = (top.dev(), top.ino());
     let folders = vec![ScannedFolder { path: String::new(), identity, parent: None, depth: 0 }];
-    let mut scan = Scan {
-        root,
-        options,
-        excludes,
-        excluded: 0,
-        idle_excludes: options
-            .excludes
-            .iter()
-            .filter(|pattern| !pattern.starts_with('!'))
-            .collect(),
-        folders,
-        found: Vec::new(),
-        bytes: 0,
-    };
-    let mut next = 0;
-    while next < scan.folders.len() {
-        scan.list(next)?;
-        next += 1;
+    let mut scan =
+        Scanner { root: source, options, excludes, folders, found: Vec::new(), bytes: 0 };
+    match (source.parent(), source.file_name().map(Path::new)) {
+        _ if top.is_dir() => scan.walk()?,
+        (Some(folder), Some(name)) if top.is_file() => {
+            scan.root = folder;
+            if !scan.excludes.leave_out(name, false) {
+                scan.add(0, name.into(), top)?;
+            }
+        }
+        _ => return Err(refusal(source, "is not a folder or a regular file", "name one of those")),
     }
-    scan.finish()
+    scan.finish(source)
 }
 
 impl ScanOptions {
     /// Whether a folder at this path within a tree would be left out.
     pub fn excludes_folder(&self, path: &Path) -> Result<bool> {
-        Ok(compile(&self.excludes)?.matched_path_or_any_parents(path, true).is_ignore())
+        Ok(Excludes::new(&self.excludes)?.cover(path, true))
     }
 }
 
-impl Scan<'_> {
+impl Scanner<'_> {
+    fn walk(&mut self) -> Result<()> {
+        let mut next = 0;
+        while next < self.folders.len() {
+            self.list(next)?;
+            next += 1;
+        }
+        Ok(())
+    }
+
     fn list(&mut self, folder: usize) -> Result<()> {
         let inside = PathBuf::from(&self.folders[folder].path);
         let on_disk = self.root.join(&inside);
         let listing = fs::read_dir(&on_disk).and_then(Iterator::collect::<io::Result<Vec<_>>>);
-        let mut children = listing.at("list", &on_disk)?;
+        let mut children =
+            listing.at("list", &on_disk).map_err(|error| offer_exclude(error, &inside))?;
+        if folder == 0 {
+            self.drop_volume_files(&mut children)?;
+        }
         // Sorted, so that a tree with several faults is always refused for the same one.
-        children.sort_by_cached_key(fs::DirEntry::file_name);
+        children.sort_by_cached_key(DirEntry::file_name);
         for child in children {
             let (path, on_disk) = (inside.join(child.file_name()), child.path());
             let is_folder = child.file_type().at("read", &on_disk)?.is_dir();
-            if !self.leaves_out(&path, is_folder) {
-                self.add(folder, path, child.metadata().at("read", &on_disk)?)?;
+            if !self.excludes.leave_out(&path, is_folder) {
+                let found = child.metadata().at("read", &on_disk);
+                self.add(folder, path, found.map_err(|error| offer_exclude(error, &inside))?)?;
             }
         }
         Ok(())
     }
 
-    fn leaves_out(&mut self, path: &Path, is_folder: bool) -> bool {
-        let Match::Ignore(pattern) = self.excludes.matched(path, is_folder) else { return false };
-        tracing::debug!("left out {}", escaped(path.display()));
-        self.excluded += 1;
-        self.idle_excludes.retain(|idle| idle.trim_end() != pattern.original().trim_end());
-        true
+    /// The top of a volume holds `lost+found`, and after `--into` also onggi's hidden files. Neither
+    /// is content. Elsewhere `lost+found` stays, since existing digests include it.
+    fn drop_volume_files(&self, children: &mut Vec<DirEntry>) -> Result<()> {
+        let is_ours = |child: &DirEntry| {
+            child.file_name().as_encoded_bytes().starts_with(INTO_PREFIX.as_bytes())
+        };
+        let is_lost_and_found = |child: &DirEntry| {
+            child.file_name() == LOST_AND_FOUND && child.file_type().is_ok_and(|it| it.is_dir())
+        };
+        if children.iter().any(is_ours) {
+            children.retain(|child| !is_ours(child) && !is_lost_and_found(child));
+        } else if matches!(&children[..], [only] if is_lost_and_found(only)) {
+            let hint = "check that the right volume is mounted, and once it holds the files, \
+                        pass --exclude /lost+found";
+            return Err(refusal(self.root, "is empty but for lost+found", hint));
+        }
+        Ok(())
+    }
+
+    /// Whether a snapshot's link points at a blob that this tree stores as a file, although on disk
+    /// the blob is itself a link. Keeping the link saves delivering the weights twice.
+    fn keeps_blob(&self, link: &Path, target: &Path) -> bool {
+        let Some(blob) = snapshot_blob(link, target) else { return false };
+        let on_disk = self.root.join(&blob);
+        // With --follow-symlinks these links have always become files, and digests must not change.
+        !self.options.follow_symlinks
+            && !self.excludes.cover(&blob, false)
+            && is_snapshot_link(&self.root.join(link), target)
+            && fs::read_link(&on_disk).is_ok_and(|shared| is_shared_blob_link(&on_disk, &shared))
     }
 
     fn add(&mut self, parent: usize, path: PathBuf, mut found: Metadata) -> Result<()> {
@@ -119,14 +150,16 @@ impl Scan<'_> {
         if found.is_symlink() {
             let target = fs::read_link(&on_disk).at("read the link", &on_disk)?;
             found = resolve(&on_disk, &target)?;
-            if stays_inside(&on_disk, depth - 1) {
+            if stays_inside(&on_disk, depth - 1) || self.keeps_blob(&path, &target) {
                 let target = text(&target, &on_disk)?;
                 return self.keep(text(&path, &on_disk)?, Node::Link { target }, None);
             }
-            if found.is_dir() && self.leaves_out(&path, true) {
+            if found.is_dir() && self.excludes.leave_out(&path, true) {
                 return Ok(());
             }
-            if !self.options.follow_symlinks && !is_snapshot_link(&on_disk, &target) {
+            let is_hub_link =
+                || is_snapshot_link(&on_disk, &target) || is_shared_blob_link(&on_disk, &target);
+            if !self.options.follow_symlinks && !is_hub_link() {
                 let how = if target.is_absolute() { "is absolute" } else { "leaves the tree" };
                 let fault = format!("is a link to {}, which {how}", escaped(target.display()));
                 let hint = "pass --follow-symlinks to store what it points to, or --exclude it";
@@ -186,50 +219,43 @@ impl Scan<'_> {
         Ok(())
     }
 
-    fn finish(mut self) -> Result<SourceTree> {
+    fn finish(mut self, source: &Path) -> Result<SourceTree> {
+        let has_excluded = self.excludes.have_matched();
         if self.found.is_empty() {
-            return Err(match self.excluded {
-                0 => refusal(self.root, "is empty", "name the folder that holds the files"),
-                _ => refusal(self.root, "is empty after --exclude", "exclude less"),
+            return Err(match has_excluded {
+                false => refusal(source, "is empty", "name the folder that holds the files"),
+                true => refusal(source, "is empty after --exclude", "exclude less"),
             });
         }
         self.found.sort_by(|a, b| a.0.path.cmp(&b.0.path));
         let (entries, files): (Vec<_>, Vec<_>) = self.found.into_iter().unzip();
-        // Every link resolved on disk, so one that no longer does has lost its target to a pattern.
-        if let Some((path, target)) = dangling_link(&entries).filter(|_| self.excluded > 0) {
+        // Each link resolves on disk, so if it dangles among the entries, its target was excluded.
+        if let Some((path, target)) = dangling_link(&entries).filter(|_| has_excluded) {
             let fault = format!("is a link to {}, which --exclude leaves out", escaped(target));
             let hint = "exclude the link too, or keep its target";
             return Err(refusal(&self.root.join(path), &fault, hint));
         }
         check_entries(&entries).map_err(|fault| {
-            Error::invalid(fault).about(escaped(self.root.display())).hint(LEAVE_OUT)
+            Error::invalid(fault)
+                .about(escaped(source.display()))
+                .adjust(Setting::SourceTree, LEAVE_OUT)
         })?;
-        if self.excluded > 0 {
-            tracing::info!("--exclude left out {}", counted(self.excluded, "path"));
-        }
-        for pattern in self.idle_excludes {
-            tracing::info!(
-                "--exclude '{}' left out nothing; patterns start at the top of the tree",
-                escaped(pattern)
-            );
-        }
-        warn_of_private(&entries);
+        self.excludes.report();
+        warnings::report(self.root, &entries, self.options.strict)?;
         Ok(SourceTree { files: files.into_iter().flatten().collect(), entries })
     }
 }
 
-fn compile(patterns: &[String]) -> Result<Gitignore> {
-    let refused = |error: ignore::Error| {
-        Error::invalid(format!("--exclude is refused: {}", escaped(error)))
-            .hint("write a gitignore pattern, such as '*.log' or '/tmp/'")
-    };
-    let mut builder = GitignoreBuilder::new(".");
-    for pattern in patterns {
-        // Shells complete paths as ./name, which in a gitignore file would match nothing.
-        let anchored = pattern.strip_prefix('.').filter(|rest| rest.starts_with('/'));
-        builder.add_line(None, anchored.unwrap_or(pattern)).map_err(refused)?;
+/// For a folder below the top that we may not read, such as root's `lost+found`.
+fn offer_exclude(error: Error, folder: &Path) -> Error {
+    if error.kind != Kind::Denied || folder.as_os_str().is_empty() {
+        return error;
     }
-    builder.build().map_err(refused)
+    let flag = exclude_flag(&format!("/{}", folder.display()));
+    error.adjust(
+        Setting::SourceTree,
+        format!("check its owner and mode, or leave it out with {flag}"),
+    )
 }
 
 fn resolve(link: &Path, target: &Path) -> Result<Metadata> {
@@ -255,29 +281,5 @@ fn text(path: &Path, on_disk: &Path) -> Result<String> {
 }
 
 fn refusal(path: &Path, fault: &str, hint: &str) -> Error {
-    Error::invalid(format!("{} {fault}", escaped(path.display()))).hint(hint)
-}
-
-/// The engine usually runs under another UID than the one that prepares its files.
-fn warn_of_private(entries: &[Entry]) {
-    let mut private = entries.iter().filter_map(|entry| Some((entry, private_mode(&entry.node)?)));
-    let Some((first, mode)) = private.next() else { return };
-    let more = match private.count() {
-        0 => String::new(),
-        more => format!(" and {more} more"),
-    };
-    tracing::warn!(
-        "other users cannot read {} (mode {mode:04o}){more}, here or where it is delivered; \
-         pass --normalize-modes to store 0644 and 0755",
-        escaped(&first.path)
-    );
-}
-
-/// The mode, if it keeps other users out.
-pub fn private_mode(node: &Node) -> Option<u32> {
-    match *node {
-        Node::File { mode, .. } if mode & 0o004 == 0 => Some(mode),
-        Node::Folder { mode } if mode & 0o005 != 0o005 => Some(mode),
-        _ => None,
-    }
+    Error::invalid(format!("{} {fault}", escaped(path.display()))).adjust(Setting::SourceTree, hint)
 }

@@ -21,7 +21,7 @@ use crate::text::escaped;
 pub struct SourceTree {
     /// In the order of [`Manifest::files`].
     pub files: Vec<SourceFile>,
-    /// Sorted, and complete but for the hashes.
+    /// Sorted. The files' hashes are zeros until [`Self::manifest`] fills them in.
     pub(super) entries: Vec<Entry>,
 }
 
@@ -29,19 +29,19 @@ pub struct SourceTree {
 pub struct SourceFile {
     pub size: u64,
     path: PathBuf,
-    version: Version,
+    stamp: FileStamp,
 }
 
-/// What a write to a file, or its replacement, cannot leave as it was.
+/// The metadata that changes when a file is written to or replaced.
 #[derive(Debug, PartialEq, Eq)]
-struct Version {
+struct FileStamp {
     inode: u64,
     size: u64,
     modified: (i64, i64),
     changed: (i64, i64),
 }
 
-impl Version {
+impl FileStamp {
     fn of(found: &Metadata) -> Self {
         Self {
             inode: found.ino(),
@@ -53,7 +53,7 @@ impl Version {
 }
 
 impl SourceTree {
-    /// Of all files.
+    /// The total size of the files.
     pub fn size(&self) -> u64 {
         self.files.iter().map(|file| file.size).sum()
     }
@@ -73,20 +73,18 @@ impl SourceTree {
 
 impl SourceFile {
     pub(super) fn new(path: PathBuf, found: &Metadata) -> Self {
-        Self { size: found.len(), path, version: Version::of(found) }
+        Self { size: found.len(), path, stamp: FileStamp::of(found) }
     }
 
     /// Fills `buf` with bytes of the file as it was scanned.
     pub fn read_at(&self, offset: u64, buf: &mut [u8]) -> Result<()> {
-        // Without O_NONBLOCK, a pipe that took the file's place would hang the open.
-        let file = match File::options().read(true).custom_flags(libc::O_NONBLOCK).open(&self.path)
-        {
+        let file = match open_without_blocking(&self.path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Err(self.changed()),
             opened => opened.at("read", &self.path)?,
         };
         let read = file.read_exact_at(buf, offset);
         let cut_short = read.as_ref().is_err_and(|e| e.kind() == io::ErrorKind::UnexpectedEof);
-        if cut_short || Version::of(&file.metadata().at("read", &self.path)?) != self.version {
+        if cut_short || FileStamp::of(&file.metadata().at("read", &self.path)?) != self.stamp {
             return Err(self.changed());
         }
         read.at("read", &self.path)
@@ -140,10 +138,17 @@ pub fn digest_file(path: &Path) -> Result<Digest> {
             read => hasher.update(&buffer[..read.at("read", path)?]),
         }
     }
-    if before.is_file() && Version::of(&file.metadata().at("read", path)?) != Version::of(&before) {
+    if before.is_file()
+        && FileStamp::of(&file.metadata().at("read", path)?) != FileStamp::of(&before)
+    {
         return Err(SourceFile::new(path.into(), &before).changed());
     }
     Ok(Digest(hasher.finalize().into()))
+}
+
+/// Without `O_NONBLOCK`, a pipe that took a scanned file's place would hang the open.
+pub(super) fn open_without_blocking(path: &Path) -> io::Result<File> {
+    File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)
 }
 
 /// A path on the command line that names nothing is a mistake in the input.

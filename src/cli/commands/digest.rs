@@ -27,7 +27,12 @@ pub struct Digest {
 impl Digest {
     pub async fn run(self, invocation: &Invocation) -> Result<()> {
         let Self { exclude, follow_symlinks, path } = self;
-        let scanning = ScanOptions { excludes: exclude, follow_symlinks, normalize_modes: true };
+        let scanning = ScanOptions {
+            excludes: exclude,
+            follow_symlinks,
+            normalize_modes: true,
+            strict: false,
+        };
         let digest = digest(&invocation.op, &path, scanning).await?;
         invocation.output.set("digest", &digest);
         invocation.output.print(digest.to_string());

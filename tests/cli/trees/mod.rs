@@ -1,5 +1,8 @@
 //! What a pushed folder may hold, and how it comes back.
 
+mod mistakes;
+mod single_file;
+
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::os::unix::ffi::OsStrExt;
@@ -31,6 +34,36 @@ fn a_hugging_face_snapshot_is_stored_by_content() {
         sandbox.run("digest hub/snapshots/abc").digest(),
         sandbox.run("digest plain").digest()
     );
+}
+
+#[test]
+fn a_hub_cache_folder_with_shared_blobs_is_stored_like_one_without() {
+    let sandbox = Sandbox::new();
+    let (repository, hash) = ("hub/models--org--name", "ab".repeat(32));
+    sandbox.write(format!("hub/blobs/ab/{hash}"), "weights");
+    sandbox.link(&format!("{repository}/blobs/456"), &format!("../../blobs/ab/{hash}"));
+    sandbox.write("plain/blobs/456", "weights");
+    for top in [repository, "plain"] {
+        sandbox.write(format!("{top}/blobs/123"), "{}");
+        sandbox.write(format!("{top}/refs/main"), "abc");
+        sandbox.link(&format!("{top}/snapshots/abc/config.json"), "../../blobs/123");
+        sandbox.link(&format!("{top}/snapshots/abc/onnx/model"), "../../../blobs/456");
+        sandbox.link(&format!("{top}/snapshots/abc/alias"), "onnx/model");
+    }
+    round_trip(&sandbox, "--strict", repository);
+    sandbox.assert_same("plain", "out");
+
+    // These worked before, and store the weights in the snapshot itself.
+    for flags in ["--follow-symlinks", "--exclude /blobs/456"] {
+        round_trip(&sandbox, flags, repository);
+        assert!(sandbox.metadata("out/snapshots/abc/onnx/model").is_file());
+    }
+    round_trip(&sandbox, "", "hub");
+    sandbox.assert_same("hub", "out");
+
+    sandbox.write("hub/token", "secret");
+    sandbox.link(&format!("{repository}/blobs/789"), "../../token");
+    sandbox.run(&format!("push --json {repository}")).fails("invalid_input").says("blobs/789");
 }
 
 #[test]
@@ -177,7 +210,7 @@ fn what_an_artifact_cannot_hold_is_refused_by_name_unless_excluded() {
         }
     }
     for (path, fault) in
-        [("empty", "is empty"), ("plain/model.bin", "not a folder"), ("absent", "no such")]
+        [("empty", "is empty"), ("pipe/bad", "not a folder"), ("absent", "no such")]
     {
         sandbox.run(&format!("push --json {path}")).fails("invalid_input").says(path).says(fault);
     }
