@@ -1,4 +1,4 @@
-//! Where a base has each part of each stream.
+//! Looking up where the base's files hold a given range of a stream.
 
 use std::ops::Range;
 
@@ -7,15 +7,15 @@ use crate::format::intervals::{keep_outermost, split_among};
 use crate::format::recipe::{Extent, Recipe};
 use crate::format::record::Record;
 
-pub struct Cover {
-    /// For each stream of the target, its place among the base's streams.
+pub struct BaseCoverage {
+    /// For each stream of the target, its index among the base's streams.
     base_streams: Vec<Option<usize>>,
-    /// For each stream of the base, ranges whose starts and ends both rise.
+    /// For each stream of the base, the ranges that it uses: sorted, and none inside another.
     held: Vec<Vec<(Range<u32>, FilePosition)>>,
     longest_zeros: Option<(u32, FilePosition)>,
 }
 
-impl Cover {
+impl BaseCoverage {
     pub fn new(base: &Record, target: &Recipe) -> Self {
         let mut held = vec![Vec::new(); base.recipe.streams.len()];
         let mut longest_zeros: Option<(u32, FilePosition)> = None;

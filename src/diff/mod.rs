@@ -7,13 +7,13 @@ mod tests;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use self::cover::Cover;
+use self::cover::BaseCoverage;
 use crate::format::manifest::Node;
 use crate::format::recipe::{Extent, FileRecipe};
 use crate::format::record::Record;
 use crate::format::span::span_range;
 
-/// A place in the base. `file` is a number among the base's files.
+/// A position in the base. `file` is an index into the base's files.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct FilePosition {
     pub file: u32,
@@ -43,7 +43,7 @@ impl Run {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct FilePlan {
-    /// The paired file of the base.
+    /// The base's file to compare with: the one at the same path, or else that shares most bytes.
     pub base: Option<u32>,
     /// They cover the file in order, and no two could be merged.
     pub runs: Vec<Run>,
@@ -73,7 +73,7 @@ impl FilePlan {
     }
 }
 
-/// Paths that the two artifacts do not have alike, whatever their bytes.
+/// Paths that differ between the two artifacts in anything but their content.
 #[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize)]
 pub struct PathChanges {
     pub added: Vec<String>,
@@ -102,7 +102,7 @@ pub fn path_changes(base: &Record, target: &Record) -> PathChanges {
 pub type RangePlan = Vec<FilePlan>;
 
 pub fn plan(base: &Record, target: &Record) -> RangePlan {
-    let cover = Cover::new(base, &target.recipe);
+    let cover = BaseCoverage::new(base, &target.recipe);
     let numbered = || base.manifest.files().zip(0u32..);
     let by_path: BTreeMap<_, _> = numbered().map(|(file, number)| (file.path, number)).collect();
     let by_hash: BTreeMap<_, _> = numbered()
@@ -112,15 +112,17 @@ pub fn plan(base: &Record, target: &Record) -> RangePlan {
 
     let plan_file = |(number, recipe): (usize, &FileRecipe)| {
         let file = target.manifest.file(number);
-        let twin = by_hash.get(&file.hash).copied();
-        let mut anywhere = FilePlan::default();
-        match twin {
-            Some(twin) => anywhere.push(file.size, Some(FilePosition { file: twin, offset: 0 })),
-            None => recipe.extents.iter().for_each(|extent| cover.locate(extent, &mut anywhere)),
+        let identical = by_hash.get(&file.hash).copied();
+        let mut relocated = FilePlan::default();
+        match identical {
+            Some(identical) => {
+                relocated.push(file.size, Some(FilePosition { file: identical, offset: 0 }))
+            }
+            None => recipe.extents.iter().for_each(|extent| cover.locate(extent, &mut relocated)),
         }
-        let Some(paired) = by_path.get(file.path).copied().or_else(|| most_shared(&anywhere))
+        let Some(paired) = by_path.get(file.path).copied().or_else(|| most_shared(&relocated))
         else {
-            return anywhere;
+            return relocated;
         };
         let old = base.manifest.file(paired as usize);
         let same = if old.hash == file.hash {
@@ -128,12 +130,12 @@ pub fn plan(base: &Record, target: &Record) -> RangePlan {
         } else {
             let old_recipe = &base.recipe.files[paired as usize];
             let mut same = same_extents(old_recipe, recipe, &cover);
-            // Span hashes also tell sameness where the two were stored apart.
+            // Equal span hashes find equal bytes even where they were not deduplicated.
             let spans = recipe.spans.iter().zip(&old_recipe.spans).enumerate();
             same.extend(spans.filter(|(_, (a, b))| a == b).map(|(n, _)| span_range(file.size, n)));
             merged(same)
         };
-        overlay(&anywhere, paired, &same)
+        overlay(&relocated, paired, &same)
     };
     target.recipe.files.iter().enumerate().map(plan_file).collect()
 }
@@ -149,7 +151,7 @@ fn most_shared(plan: &FilePlan) -> Option<u32> {
 }
 
 /// Where two files take the same bytes of the same stream at the same offset.
-fn same_extents(old: &FileRecipe, new: &FileRecipe, cover: &Cover) -> Vec<Range<u64>> {
+fn same_extents(old: &FileRecipe, new: &FileRecipe, cover: &BaseCoverage) -> Vec<Range<u64>> {
     let end = |(at, extent): (u64, Extent)| at + u64::from(extent.len);
     let shift = |(at, extent): (u64, Extent)| at.wrapping_sub(extent.offset.into());
     let (mut olds, mut news) = (old.placed().peekable(), new.placed().peekable());
@@ -172,11 +174,11 @@ fn same_extents(old: &FileRecipe, new: &FileRecipe, cover: &Cover) -> Vec<Range<
     same
 }
 
-/// `anywhere`, with the sorted ranges `same` taken from the paired file instead.
-fn overlay(anywhere: &FilePlan, paired: u32, same: &[Range<u64>]) -> FilePlan {
+/// `relocated`, with the sorted ranges `same` taken from the paired file instead.
+fn overlay(relocated: &FilePlan, paired: u32, same: &[Range<u64>]) -> FilePlan {
     let mut plan = FilePlan { base: Some(paired), runs: Vec::new() };
     let mut same = same.iter().peekable();
-    for run in &anywhere.runs {
+    for run in &relocated.runs {
         let Range { start: mut at, end } = run.range();
         while at < end {
             while same.next_if(|range| range.end <= at).is_some() {}

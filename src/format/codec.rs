@@ -4,7 +4,7 @@ use std::cell::RefCell;
 
 use zstd_safe::{CCtx, CParameter, DCtx, ParamSwitch, Strategy};
 
-use super::layout::{self, Choice, WordLayout};
+use super::layout::{self, CodecChoice, WordLayout};
 use super::planes;
 use super::wire::{Reader, Writer, malformed};
 use crate::error::{Error, Result};
@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 pub const MAX_FRAME_BYTES: usize = 256 << 10;
 /// A frame that would grow is stored raw, behind the one byte that names the codec.
 pub const MAX_STORED_FRAME_BYTES: usize = MAX_FRAME_BYTES + 1;
-/// In bytes, of the words that the plane codec splits.
+/// The widest word, in bytes, that the plane codec splits.
 pub const WIDEST_WORD: usize = 8;
 
 const RAW: u8 = 0;
@@ -46,10 +46,10 @@ thread_local! {
 /// The stored form of `content`, which is 1 to [`MAX_FRAME_BYTES`] long.
 pub fn encode_frame(content: &[u8]) -> Vec<u8> {
     let mut stored = ENCODER.with_borrow_mut(|encoder| match layout::choose(content) {
-        Choice::Raw => None,
-        Choice::Zstd => Some(encoder.zstd_frame(content)),
-        Choice::Planes(layout) => Some(encoder.planes_frame(content, layout)),
-        Choice::Either(layout) => {
+        CodecChoice::Raw => None,
+        CodecChoice::Zstd => Some(encoder.zstd_frame(content)),
+        CodecChoice::Planes(layout) => Some(encoder.planes_frame(content, layout)),
+        CodecChoice::Either(layout) => {
             let both = [encoder.zstd_frame(content), encoder.planes_frame(content, layout)];
             both.into_iter().min_by_key(Vec::len)
         }
@@ -148,7 +148,7 @@ impl Encoder {
             if !is_noise {
                 compress(&mut self.entropy_only, plane, &mut self.compressed);
             }
-            // Decoding takes time, which a gain below 1/128 does not repay.
+            // A gain below 1/128 is not worth the time to decode.
             if !is_noise && self.compressed.len() + count / 128 + 3 < count {
                 out.push(PLANE_ZSTD);
                 out.put_varint(self.compressed.len() as u64);

@@ -11,9 +11,9 @@ pub const MAX_INDEX_BYTES: u64 = 64 << 20;
 const MAGIC: Magic = b"ONGGIIDX";
 const SPARSEST_SAMPLING: usize = 256;
 /// Small packs hold a variant's scattered changes, which a sparse sample would miss.
-const FEWEST_HOOKS: usize = 16;
+const MIN_HOOKS: usize = 16;
 
-/// Where a pack came in the push that wrote it. Packs written together tend to be needed together.
+/// Which push wrote a pack, and in what order. Packs written together tend to be needed together.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PackOrigin {
     pub batch: u64,
@@ -26,14 +26,15 @@ pub struct IndexEntry {
     pub origin: PackOrigin,
     /// Lets the head and the chunk table be read in one request.
     pub tables_len: u32,
-    /// The first eight bytes of the sampled fingerprints.
+    /// The first eight bytes of each sampled fingerprint. A push that meets one loads the pack's
+    /// chunk table.
     pub hooks: Vec<u64>,
 }
 
 impl IndexEntry {
     /// Samples by position, so that any long run of a pack's chunks is sure to hold a hook.
     pub fn sample(head: &Head, nonce: Nonce, chunks: &[Chunk], origin: PackOrigin) -> Self {
-        let stride = (chunks.len() / FEWEST_HOOKS).clamp(1, SPARSEST_SAMPLING);
+        let stride = (chunks.len() / MIN_HOOKS).clamp(1, SPARSEST_SAMPLING);
         let sampled = chunks.iter().enumerate().filter(|(n, c)| c.starts_file || n % stride == 0);
         Self {
             pack: head.pack_ref(nonce).id,

@@ -71,7 +71,7 @@ pub fn keep_outermost<T>(items: &mut Vec<T>, range: impl Fn(&T) -> Range<u32>) {
     items.dedup_by(|next, kept| range(next).end <= range(kept).end);
 }
 
-/// Cuts `wanted` into parts, each with the place of the item that holds it, if one does. The items'
+/// Cuts `wanted` into parts, each with the index of the item that holds it, if one does. The items'
 /// starts and ends must both rise.
 pub fn split_among<T, N: Ord + Copy>(
     mut wanted: Range<N>,

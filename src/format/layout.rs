@@ -15,11 +15,11 @@ pub struct WordLayout {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Choice {
+pub enum CodecChoice {
     Raw,
     Zstd,
     Planes(WordLayout),
-    /// The bytes repeat, which entropy does not show: try both and keep the smaller.
+    /// The bytes repeat, which entropy does not show: try zstd and planes, and keep the smaller.
     Either(WordLayout),
 }
 
@@ -27,25 +27,25 @@ const WINDOW: usize = 256;
 const WINDOWS: usize = 16;
 const SAMPLE: usize = WINDOW * WINDOWS;
 const LANES: usize = 8;
-/// Above this many bits in a byte, entropy coding does not repay its time.
+/// Above this entropy, in bits per byte, entropy coding is not worth its time.
 const NOISE_BITS: f32 = 7.9;
-/// What the time to code a plane is worth, in bits for each of its bytes.
+/// The penalty for the time that it takes to code a plane, in bits per byte.
 const CODING_BITS: f32 = 0.3;
 
-pub fn choose(content: &[u8]) -> Choice {
+pub fn choose(content: &[u8]) -> CodecChoice {
     if content.len() < SAMPLE + LANES {
         return match content.len() {
-            ..WINDOW => Choice::Zstd,
-            len => Choice::Either(best_layout(&content[..len / LANES * LANES]).0),
+            ..WINDOW => CodecChoice::Zstd,
+            len => CodecChoice::Either(best_layout(&content[..len / LANES * LANES]).0),
         };
     }
     let (layout, cost) = best_layout(&sample(content));
     if repeats(content, layout.width) {
-        Choice::Either(layout)
+        CodecChoice::Either(layout)
     } else if cost >= 8.0 {
-        Choice::Raw
+        CodecChoice::Raw
     } else {
-        Choice::Planes(layout)
+        CodecChoice::Planes(layout)
     }
 }
 
@@ -65,13 +65,13 @@ fn sample(content: &[u8]) -> [u8; SAMPLE] {
 
 /// The layout whose planes cost least, and that cost in bits for each byte.
 fn best_layout(sample: &[u8]) -> (WordLayout, f32) {
-    // The width shows without any rotation, in how much the bytes of a word differ.
+    // Find the width first: it shows as different entropy at each byte position, rotated or not.
     let lanes = histograms(sample);
     let mut width = 1;
     let mut bits = plane_entropies(&lanes, 1)[0];
     for wider in [2, 4, 8] {
         let mean = plane_entropies(&lanes, wider)[..wider].iter().sum::<f32>() / wider as f32;
-        // A margin above the noise of so small a sample.
+        // The margin allows for sampling noise.
         if mean < bits - 0.1 {
             (width, bits) = (wider, mean);
         }

@@ -15,7 +15,7 @@ pub const MAX_MANIFEST_BYTES: usize = 256 << 20;
 /// As many as Linux follows for one path.
 const MAX_LINK_HOPS: usize = 40;
 
-/// For all links together, since long chains that many links share would take minutes to check.
+/// The limit for all links together, since long chains that many links share would take minutes to check.
 const MAX_LINK_STEPS: usize = 10_000_000;
 
 const SCHEMA: &str = "onggi.manifest.v1";
@@ -36,7 +36,7 @@ pub enum Node {
     Link { target: String },
 }
 
-/// A file entry. Recipes and plans number files by their place in [`Manifest::files`].
+/// A file entry. Recipes and plans number files by their index in [`Manifest::files`].
 #[derive(Clone, Copy, Debug)]
 pub struct FileEntry<'a> {
     pub path: &'a str,
@@ -90,7 +90,7 @@ impl Manifest {
         let refused = |why: String| Error::corrupt(format!("the manifest is refused: {why}"));
         let document = match serde_json::from_slice::<Document>(&json) {
             Ok(document) if document.schema == SCHEMA => document,
-            // The digest holds, so these are the bytes that were written, by someone who knew more.
+            // The digest matches, so this is not damage: a later release wrote it.
             other => {
                 let Versioned { schema } =
                     serde_json::from_slice(&json).map_err(|error| refused(escaped(error)))?;

@@ -1,7 +1,7 @@
 //! Packs: a head with the frame table, then the chunk table, then the frames.
 //!
 //! A pack holds frames of one stream. As first written it holds them all; after a repack or a copy
-//! it holds some, still at their first offsets in the stream.
+//! it holds some, which keep their offsets in the stream.
 
 use std::ops::Range;
 
@@ -13,7 +13,7 @@ use crate::digest::{Checksum, Nonce, StreamId};
 use crate::error::{Error, Result};
 
 pub const MAX_STREAM_BYTES: u32 = 1 << 30;
-/// Where this release ends a stream: large enough that a request's latency matters little, small
+/// The size at which a push ends a stream: large enough that a request's latency matters little, small
 /// enough to hold several in memory.
 pub const FULL_STREAM_BYTES: u32 = 12 << 20;
 pub const MAX_HEAD_BYTES: u32 = 4 << 20;
@@ -54,7 +54,7 @@ impl Frame {
         Self { offset, len, stored_len: stored.len() as u32, sum: Checksum::of(stored) }
     }
 
-    /// Its place in the stream.
+    /// Its byte range in the stream.
     pub fn range(&self) -> Range<u32> {
         self.offset..self.offset + self.len
     }
@@ -79,7 +79,7 @@ pub struct PackedFrame {
 }
 
 impl PackedFrame {
-    /// Its place in the pack.
+    /// Its byte range in the pack.
     pub fn stored_range(&self) -> Range<u64> {
         u64::from(self.position)..u64::from(self.position) + u64::from(self.frame.stored_len)
     }
@@ -111,7 +111,7 @@ pub struct Head {
     pack_size: u32,
 }
 
-/// The bytes at the start of a pack that hold its head and its chunk table, told from the first 20.
+/// The length of a pack's head and chunk table together, read from its first 20 bytes.
 pub fn tables_len(start: &[u8]) -> Result<u32> {
     lengths(start).map(|(head, chunk_table)| head + chunk_table)
 }
@@ -154,7 +154,7 @@ impl Head {
         Ok(Self { stream, frames, len, sum, chunk_table_len, chunk_table_sum, pack_size: position })
     }
 
-    /// Reads the head that a recipe pins.
+    /// Reads a head and checks that it is the one whose checksum a recipe holds.
     pub fn decode_pinned(start: &[u8], pack: &PackRef) -> Result<Self> {
         let head = Self::decode(start)?;
         if head.pack_ref(pack.id.nonce) != *pack {

@@ -25,12 +25,12 @@ impl Extent {
         Self { source: 0, offset: 0, len }
     }
 
-    /// `stream` is a place in [`Recipe::streams`].
+    /// `stream` is an index into [`Recipe::streams`].
     pub fn stored(stream: usize, offset: u32, len: u32) -> Self {
         Self { source: stream as u32 + 1, offset, len }
     }
 
-    /// The place in [`Recipe::streams`], or `None` for zeros.
+    /// The index into [`Recipe::streams`], or `None` for zeros.
     pub fn stream(&self) -> Option<usize> {
         self.source.checked_sub(1).map(|stream| stream as usize)
     }
@@ -103,7 +103,7 @@ impl Recipe {
         used.into_iter().map(Intervals::from_iter).collect()
     }
 
-    /// Finds a stream's place from its id.
+    /// Each stream's index, by its id.
     pub fn stream_places(&self) -> BTreeMap<StreamId, usize> {
         self.streams.iter().enumerate().map(|(place, stream)| (stream.id, place)).collect()
     }

@@ -15,13 +15,13 @@ const MAX_SECTION_BYTES: usize = MAX_MANIFEST_BYTES;
 pub struct Section {
     magic: Magic,
     what: &'static str,
-    /// Keeps what a reader allocates in proportion to what is really stored.
-    most_expansion: usize,
+    /// The highest compression ratio accepted, so that a small object cannot exhaust memory.
+    max_expansion: usize,
 }
 
-const MANIFEST: Section = Section { magic: b"ONGGIMAN", what: "manifest", most_expansion: 32 };
-/// Lower, because a few bytes of a recipe become many in a read plan.
-pub const RECIPE: Section = Section { magic: b"ONGGIRCP", what: "recipe", most_expansion: 4 };
+const MANIFEST: Section = Section { magic: b"ONGGIMAN", what: "manifest", max_expansion: 32 };
+/// Its ratio is lower than a manifest's, because a few bytes of a recipe become many in a read plan.
+pub const RECIPE: Section = Section { magic: b"ONGGIRCP", what: "recipe", max_expansion: 4 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Record {
@@ -74,10 +74,10 @@ pub fn decode_manifest(start: &[u8], digest: Digest) -> Result<Manifest> {
     Manifest::decode(decode_section(start, MANIFEST)?.0, digest)
 }
 
-pub fn encode_section(Section { magic, most_expansion, .. }: Section, content: &[u8]) -> Vec<u8> {
+pub fn encode_section(Section { magic, max_expansion, .. }: Section, content: &[u8]) -> Vec<u8> {
     let compressed = compress_plain(content);
     let pays =
-        compressed.len() < content.len() && content.len() <= compressed.len() * most_expansion;
+        compressed.len() < content.len() && content.len() <= compressed.len() * max_expansion;
     let stored = if pays { &compressed } else { content };
     let mut out = Vec::new();
     out.put_preamble(magic);
@@ -91,7 +91,7 @@ pub fn encode_section(Section { magic, most_expansion, .. }: Section, content: &
 /// Returns the section's content and what follows it.
 fn decode_section(
     bytes: &[u8],
-    Section { magic, what, most_expansion }: Section,
+    Section { magic, what, max_expansion }: Section,
 ) -> Result<(Vec<u8>, &[u8])> {
     let mut prefix = Reader::new(bytes, what);
     prefix.bytes(12)?;
@@ -104,7 +104,7 @@ fn decode_section(
     reader.preamble(magic)?;
     reader.u32()?;
     let len = reader.u32()? as usize;
-    reader.ensure(len <= MAX_SECTION_BYTES.min(stored_len * most_expansion))?;
+    reader.ensure(len <= MAX_SECTION_BYTES.min(stored_len * max_expansion))?;
     let stored = reader.bytes(stored_len)?;
     if len == stored_len {
         return Ok((stored.to_vec(), rest));

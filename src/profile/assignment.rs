@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use super::Profile;
-use super::document::{Item, Written};
+use super::document::{FieldValue, RawField};
 use super::fields::{EXTRA, EXTRA_PREFIX, KEYS, SCHEMA, parse};
 use super::values::quoted;
 use crate::error::{Error, Result};
@@ -54,13 +54,13 @@ impl Assignment {
         &self.value
     }
 
-    pub(super) fn item(&self) -> Item {
+    pub(super) fn item(&self) -> RawField {
         text_item(&self.field, &self.value)
     }
 }
 
-fn text_item(key: &str, value: &str) -> Item {
-    Item { key: key.into(), line: None, value: Written::Text(value.into()) }
+fn text_item(key: &str, value: &str) -> RawField {
+    RawField { key: key.into(), line: None, value: FieldValue::Text(value.into()) }
 }
 
 impl FromStr for Assignment {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use super::document::{Item, Written};
+use super::document::{FieldValue, RawField};
 use super::{Assignment, MAX_PROFILE_BYTES, Profile, encoding, json, yaml};
 use crate::error::{Error, Result, Setting};
 
@@ -29,8 +29,8 @@ pub const KEYS: [&str; 14] = [
     "sequence",
 ];
 
-/// Items by their field: one of [`KEYS`], or `extra.KEY`.
-type Fields = BTreeMap<String, Item>;
+/// By name: one of [`KEYS`], or `extra.KEY`.
+type RawFields = BTreeMap<String, RawField>;
 
 /// Reads a profile in JSON or YAML. `sets` override its fields, and may supply those it lacks.
 pub fn parse(bytes: &[u8], sets: &[Assignment]) -> Result<Profile> {
@@ -68,19 +68,19 @@ pub fn from_json(value: &Value, sets: &[Assignment]) -> Result<Profile> {
     })
 }
 
-fn collect(items: Vec<Item>) -> Result<Fields> {
+fn collect(items: Vec<RawField>) -> Result<RawFields> {
     // A later schema may have keys that we do not know, so report the schema before any key.
     if let Some(schema) = items.iter().find(|item| item.key == "schema")
         && schema.text().is_ok_and(|text| text.starts_with("onggi.profile."))
     {
         schema.schema()?;
     }
-    let mut fields = Fields::new();
+    let mut fields = RawFields::new();
     for mut item in items {
         if item.key == EXTRA {
-            let inner = match std::mem::replace(&mut item.value, Written::Null) {
-                Written::Map(inner) => inner,
-                Written::Null => Vec::new(),
+            let inner = match std::mem::replace(&mut item.value, FieldValue::Null) {
+                FieldValue::Map(inner) => inner,
+                FieldValue::Null => Vec::new(),
                 _ => {
                     let hint = "write it as extra: {\"driver\": \"2026.4.1\"}";
                     return Err(item.refused("is not a mapping of keys to text", hint));
@@ -88,7 +88,10 @@ fn collect(items: Vec<Item>) -> Result<Fields> {
             };
             insert(&mut fields, item)?;
             for item in inner {
-                insert(&mut fields, Item { key: format!("{EXTRA_PREFIX}{}", item.key), ..item })?;
+                insert(
+                    &mut fields,
+                    RawField { key: format!("{EXTRA_PREFIX}{}", item.key), ..item },
+                )?;
             }
         } else if KEYS.contains(&item.key.as_str()) {
             insert(&mut fields, item)?;
@@ -99,7 +102,7 @@ fn collect(items: Vec<Item>) -> Result<Fields> {
     Ok(fields)
 }
 
-fn insert(fields: &mut Fields, item: Item) -> Result<()> {
+fn insert(fields: &mut RawFields, item: RawField) -> Result<()> {
     if let Some(first) = fields.get(&item.key) {
         let first = first.line.map(|line| format!(", first on line {line}")).unwrap_or_default();
         return Err(item.refused(&format!("is given twice{first}"), "keep one of them"));
@@ -108,7 +111,7 @@ fn insert(fields: &mut Fields, item: Item) -> Result<()> {
     Ok(())
 }
 
-fn build(fields: &Fields) -> Result<Profile> {
+fn build(fields: &RawFields) -> Result<Profile> {
     let missing: Vec<_> = KEYS.into_iter().filter(|&key| !fields.contains_key(key)).collect();
     if !missing.is_empty() {
         let cause = match missing[..] {
@@ -135,6 +138,6 @@ fn build(fields: &Fields) -> Result<Profile> {
         tp: fields["tp"].number()?,
         batch: fields["batch"].number()?,
         sequence: fields["sequence"].number()?,
-        extra: extra.map(Item::extra).collect::<Result<_>>()?,
+        extra: extra.map(RawField::extra).collect::<Result<_>>()?,
     })
 }

@@ -5,13 +5,13 @@ use std::fmt;
 use serde::de::{Deserializer as _, Error as _, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
-use super::document::{Item, Written, line_at};
+use super::document::{FieldValue, RawField, line_at};
 use crate::error::{Error, Result, Setting};
 use crate::text::escaped;
 
-pub fn read(source: &str) -> Result<Vec<Item>> {
+pub fn read(source: &str) -> Result<Vec<RawField>> {
     let strict = &to_strict_json(source);
-    Object { source, strict, is_top: true }.read(strict).map_err(|error| {
+    ObjectReader { source, strict, is_top: true }.read(strict).map_err(|error| {
         Error::invalid(format!("the JSON is malformed: {}", escaped(error)))
             .adjust(Setting::Profile, "correct it, or start again from `onggi profile template`")
     })
@@ -33,15 +33,15 @@ fn to_strict_json(source: &str) -> Vec<u8> {
 }
 
 #[derive(Clone, Copy)]
-struct Object<'a> {
+struct ObjectReader<'a> {
     source: &'a str,
     strict: &'a [u8],
     is_top: bool,
 }
 
-impl Object<'_> {
+impl ObjectReader<'_> {
     /// `text` is a part of `self.strict`.
-    fn read(self, text: &[u8]) -> serde_json::Result<Vec<Item>> {
+    fn read(self, text: &[u8]) -> serde_json::Result<Vec<RawField>> {
         let mut parser = serde_json::Deserializer::from_slice(text);
         let items = parser.deserialize_map(self)?;
         parser.end().map(|()| items)
@@ -56,31 +56,31 @@ impl Object<'_> {
         serde_json::from_str(&self.source[self.offset(raw)..][..raw.len()])
     }
 
-    fn value(self, raw: &str) -> serde_json::Result<Written> {
+    fn value(self, raw: &str) -> serde_json::Result<FieldValue> {
         Ok(match raw.bytes().next() {
-            Some(b'"') => Written::Text(self.string(raw)?),
+            Some(b'"') => FieldValue::Text(self.string(raw)?),
             Some(b'{') if self.is_top => {
-                Written::Map(Self { is_top: false, ..self }.read(raw.as_bytes())?)
+                FieldValue::Map(Self { is_top: false, ..self }.read(raw.as_bytes())?)
             }
-            Some(b'{' | b'[') => Written::Other,
-            Some(b'n') => Written::Null,
-            _ => Written::Bare(raw.into()),
+            Some(b'{' | b'[') => FieldValue::Other,
+            Some(b'n') => FieldValue::Null,
+            _ => FieldValue::Bare(raw.into()),
         })
     }
 }
 
-impl<'de> Visitor<'de> for Object<'_> {
-    type Value = Vec<Item>;
+impl<'de> Visitor<'de> for ObjectReader<'_> {
+    type Value = Vec<RawField>;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("an object")
     }
 
-    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Vec<Item>, A::Error> {
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Vec<RawField>, A::Error> {
         let mut items = Vec::new();
         while let Some((key, value)) = map.next_entry::<&RawValue, &RawValue>()? {
             let broken = |_| A::Error::custom(format!("{key} has a broken escape"));
-            items.push(Item {
+            items.push(RawField {
                 key: self.string(key.get()).map_err(broken)?.trim().into(),
                 line: line_at(self.source, self.offset(key.get())),
                 value: self.value(value.get()).map_err(broken)?,

@@ -10,7 +10,7 @@ use crate::text::escaped;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Mismatch {
-    /// One of the thirteen, or `extra.KEY`.
+    /// A required field, or `extra.KEY`.
     pub field: String,
     /// Null for an extra key that only the candidate has.
     pub wanted: Value,

@@ -57,7 +57,7 @@ pub struct Profile {
 }
 
 impl Profile {
-    /// The thirteen fields and then each `extra.KEY`, for display.
+    /// The thirteen required fields and then each `extra.KEY`, for display.
     pub fn fields(&self) -> Vec<(String, String)> {
         let text = |value| match value {
             Value::String(text) => text,

@@ -1,13 +1,13 @@
 //! Checking one field's value, with errors that name the field and its line.
 
 use super::Schema;
-use super::document::{Item, Written};
+use super::document::{FieldValue, RawField};
 use super::fields::{EXTRA, EXTRA_PREFIX, KEYS, SCHEMA};
 use crate::digest::Digest;
 use crate::error::{Error, Result};
 use crate::text::escaped;
 
-impl Item {
+impl RawField {
     pub fn schema(&self) -> Result<Schema> {
         match self.text()?.as_str() {
             SCHEMA => Ok(Schema::V1),
@@ -20,7 +20,7 @@ impl Item {
 
     pub fn text(&self) -> Result<String> {
         match &self.value {
-            Written::Bare(bare) => Err(self.refused(
+            FieldValue::Bare(bare) => Err(self.refused(
                 &format!("is {}, which JSON does not read as text", quoted(bare)),
                 &format!("quote it: \"{}\"", clipped(bare)),
             )),
@@ -60,9 +60,9 @@ impl Item {
     /// The trimmed value. Blanks, wildcards, placeholders and invisible characters are refused.
     fn scalar(&self) -> Result<&str> {
         let text = match &self.value {
-            Written::Text(text) | Written::Bare(text) => text.trim(),
-            Written::Null => "",
-            Written::Map(_) | Written::Other => {
+            FieldValue::Text(text) | FieldValue::Bare(text) => text.trim(),
+            FieldValue::Null => "",
+            FieldValue::Map(_) | FieldValue::Other => {
                 return Err(self.refused("is a list or a mapping", "give it a single value"));
             }
         };

@@ -1,6 +1,6 @@
 //! Reading a profile's YAML. The only module that uses `serde_yaml`, so that it is easy to replace.
 //!
-//! Only two levels are ever read and their text is counted, so aliases cannot multiply.
+//! Only two levels are read and their text is counted, so aliases cannot expand without bound.
 
 use std::borrow::Cow;
 use std::cell::Cell;
@@ -9,7 +9,7 @@ use std::fmt;
 use serde::de::{self, Deserialize, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, Visitor};
 
 use super::MAX_PROFILE_BYTES;
-use super::document::{Item, Written, line_at};
+use super::document::{FieldValue, RawField, line_at};
 use super::fields::{EXTRA, KEYS};
 use crate::error::{Error, Result, Setting};
 use crate::text::escaped;
@@ -17,7 +17,7 @@ use crate::text::escaped;
 /// The YAML scanner's time is quadratic in the depth of nesting.
 const MAX_BRACKETS: usize = 2000;
 
-pub fn read(source: &str) -> Result<Vec<Item>> {
+pub fn read(source: &str) -> Result<Vec<RawField>> {
     if source.matches(['[', '{']).count() > MAX_BRACKETS {
         return Err(Error::invalid(format!("the YAML opens more than {MAX_BRACKETS} brackets"))
             .hint("write one key and its value on each line"));
@@ -26,11 +26,11 @@ pub fn read(source: &str) -> Result<Vec<Item>> {
     let budget = Cell::new(MAX_PROFILE_BYTES);
     let mut found = Vec::new();
     for document in serde_yaml::Deserializer::from_str(source) {
-        let top = Mapping { source, budget: &budget, is_top: true };
+        let top = MappingReader { source, budget: &budget, is_top: true };
         match top.deserialize(document).map_err(|error| malformed(source, &error))? {
-            Written::Null => {}
-            Written::Map(items) if found.is_empty() => found = items,
-            Written::Map(_) => {
+            FieldValue::Null => {}
+            FieldValue::Map(items) if found.is_empty() => found = items,
+            FieldValue::Map(_) => {
                 return Err(Error::invalid("the file holds several YAML documents")
                     .hint("keep one profile in each file"));
             }
@@ -66,97 +66,100 @@ fn malformed(source: &str, error: &serde_yaml::Error) -> Error {
 }
 
 #[derive(Clone, Copy)]
-struct Mapping<'a> {
+struct MappingReader<'a> {
     source: &'a str,
     /// The bytes of keys and values that may still be read.
     budget: &'a Cell<usize>,
     is_top: bool,
 }
 
-impl<'de> DeserializeSeed<'de> for Mapping<'_> {
-    type Value = Written;
+impl<'de> DeserializeSeed<'de> for MappingReader<'_> {
+    type Value = FieldValue;
 
-    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Written, D::Error> {
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<FieldValue, D::Error> {
         deserializer.deserialize_any(self)
     }
 }
 
-impl<'de> Visitor<'de> for Mapping<'_> {
-    type Value = Written;
+impl<'de> Visitor<'de> for MappingReader<'_> {
+    type Value = FieldValue;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("keys with their values")
     }
 
-    fn visit_unit<E: de::Error>(self) -> Result<Written, E> {
-        Ok(Written::Null)
+    fn visit_unit<E: de::Error>(self) -> Result<FieldValue, E> {
+        Ok(FieldValue::Null)
     }
 
-    fn visit_none<E: de::Error>(self) -> Result<Written, E> {
-        Ok(Written::Null)
+    fn visit_none<E: de::Error>(self) -> Result<FieldValue, E> {
+        Ok(FieldValue::Null)
     }
 
     /// Not left to the default, which would quote all of a file that was named by mistake.
-    fn visit_str<E: de::Error>(self, _: &str) -> Result<Written, E> {
-        Ok(Written::Other)
+    fn visit_str<E: de::Error>(self, _: &str) -> Result<FieldValue, E> {
+        Ok(FieldValue::Other)
     }
 
-    fn visit_seq<A: de::SeqAccess<'de>>(self, list: A) -> Result<Written, A::Error> {
-        IgnoredAny.visit_seq(list).map(|_| Written::Other)
+    fn visit_seq<A: de::SeqAccess<'de>>(self, list: A) -> Result<FieldValue, A::Error> {
+        IgnoredAny.visit_seq(list).map(|_| FieldValue::Other)
     }
 
-    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Written, A::Error> {
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<FieldValue, A::Error> {
         let mut items = Vec::new();
-        while let Some(key) = map.next_key::<Key>()? {
+        while let Some(key) = map.next_key::<BorrowedKey>()? {
             let value = if self.is_top && key.text() == EXTRA {
                 map.next_value_seed(Self { is_top: false, ..self })?
             } else if self.is_top && !KEYS.contains(&key.text()) {
-                map.next_value::<IgnoredAny>().map(|_| Written::Other)?
+                map.next_value::<IgnoredAny>().map(|_| FieldValue::Other)?
             } else {
-                map.next_value::<Option<String>>()?.map_or(Written::Null, Written::Text)
+                map.next_value::<Option<String>>()?.map_or(FieldValue::Null, FieldValue::Text)
             };
-            let text = if let Written::Text(text) = &value { text.len() } else { 0 };
+            let text = if let FieldValue::Text(text) = &value { text.len() } else { 0 };
             let left = self.budget.get().checked_sub(key.text().len() + text);
             self.budget.set(left.ok_or_else(|| de::Error::custom("it expands past 64 KiB"))?);
             items.push(key.item(self.source, value));
         }
-        Ok(Written::Map(items))
+        Ok(FieldValue::Map(items))
     }
 }
 
 /// A key, which points into the source unless it was written with escapes.
-struct Key<'a>(Cow<'a, str>);
+struct BorrowedKey<'a>(Cow<'a, str>);
 
-impl Key<'_> {
+impl BorrowedKey<'_> {
     fn text(&self) -> &str {
         self.0.trim()
     }
 
     /// The parser reports positions only in errors, so the line comes from the key's address.
-    fn item(&self, source: &str, value: Written) -> Item {
+    fn item(&self, source: &str, value: FieldValue) -> RawField {
         let offset = self.0.as_ptr().addr().checked_sub(source.as_ptr().addr());
         let line = offset.filter(|&at| at < source.len()).and_then(|at| line_at(source, at));
-        Item { key: self.text().into(), line, value }
+        RawField { key: self.text().into(), line, value }
     }
 }
 
-impl<'de> Deserialize<'de> for Key<'de> {
+impl<'de> Deserialize<'de> for BorrowedKey<'de> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         struct KeyVisitor;
 
         impl<'de> Visitor<'de> for KeyVisitor {
-            type Value = Key<'de>;
+            type Value = BorrowedKey<'de>;
 
             fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 f.write_str("a key")
             }
 
-            fn visit_borrowed_str<E: de::Error>(self, key: &'de str) -> Result<Key<'de>, E> {
-                Ok(Key(key.into()))
+            fn visit_borrowed_str<E: de::Error>(
+                self,
+                key: &'de str,
+            ) -> Result<BorrowedKey<'de>, E> {
+                Ok(BorrowedKey(key.into()))
             }
 
-            fn visit_str<E: de::Error>(self, key: &str) -> Result<Key<'de>, E> {
-                Ok(Key(key.to_owned().into()))
+            fn visit_str<E: de::Error>(self, key: &str) -> Result<BorrowedKey<'de>, E> {
+                Ok(BorrowedKey(key.to_owned().into()))
             }
         }
 

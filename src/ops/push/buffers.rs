@@ -6,46 +6,46 @@ use std::sync::Arc;
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-/// Buffers that come back when the last slice of them is dropped.
+/// Reusable buffers. One returns to the pool when the last slice of it is dropped.
 #[derive(Clone, Default)]
-pub struct Pool(Arc<Mutex<Vec<Vec<u8>>>>);
+pub struct BufferPool(Arc<Mutex<Vec<Vec<u8>>>>);
 
-pub struct Loan {
+pub struct PooledBuffer {
     pub bytes: Vec<u8>,
-    pool: Pool,
+    pool: BufferPool,
 }
 
-impl Pool {
+impl BufferPool {
     /// At least `len` bytes, of any content.
-    pub fn lend(&self, len: usize) -> Loan {
-        // The latest to come back is the likeliest to be in the processor's cache.
+    pub fn lend(&self, len: usize) -> PooledBuffer {
+        // The buffer returned last is the likeliest to be in the CPU cache.
         let spare = self.0.lock().pop().filter(|spare| spare.len() >= len);
-        Loan { bytes: spare.unwrap_or_else(|| vec![0; len]), pool: self.clone() }
+        PooledBuffer { bytes: spare.unwrap_or_else(|| vec![0; len]), pool: self.clone() }
     }
 }
 
-impl AsRef<[u8]> for Loan {
+impl AsRef<[u8]> for PooledBuffer {
     fn as_ref(&self) -> &[u8] {
         &self.bytes
     }
 }
 
-impl Drop for Loan {
+impl Drop for PooledBuffer {
     fn drop(&mut self) {
         self.pool.0.lock().push(std::mem::take(&mut self.bytes));
     }
 }
 
-/// Slices of buffers, joined. One unbroken run of one buffer is never copied.
+/// Concatenated slices. Nothing is copied as long as they are adjacent in one buffer.
 #[derive(Default)]
-pub struct Gathered {
+pub struct JoinedSlices {
     copied: Vec<u8>,
-    /// What follows `copied` is `run` of this.
+    /// The content is `copied` followed by `buffer[run]`.
     buffer: Bytes,
     run: Range<usize>,
 }
 
-impl Gathered {
+impl JoinedSlices {
     pub fn len(&self) -> usize {
         self.copied.len() + self.run.len()
     }
@@ -79,27 +79,27 @@ impl Gathered {
 mod tests {
     use super::*;
 
-    fn gather(slices: &[(usize, &Bytes, Range<usize>)]) -> Bytes {
-        let mut gathered = Gathered::default();
+    fn join(slices: &[(usize, &Bytes, Range<usize>)]) -> Bytes {
+        let mut joined = JoinedSlices::default();
         for (zeros, buffer, range) in slices {
-            gathered.push(*zeros, buffer, &buffer[range.clone()]);
+            joined.push(*zeros, buffer, &buffer[range.clone()]);
         }
-        gathered.into_bytes()
+        joined.into_bytes()
     }
 
     #[test]
     fn slices_are_joined_and_only_broken_runs_are_copied() {
         let (a, b) = (&Bytes::from(b"abcdef".to_vec()), &Bytes::from(b"uvwxyz".to_vec()));
-        let run = gather(&[(0, a, 1..3), (0, a, 3..5)]);
+        let run = join(&[(0, a, 1..3), (0, a, 3..5)]);
         assert_eq!((&run[..], run.as_ptr()), (&b"bcde"[..], a[1..].as_ptr()));
-        assert_eq!(gather(&[(0, a, 0..2), (0, a, 3..5)]), &b"abde"[..]);
-        assert_eq!(gather(&[(0, a, 0..2), (0, b, 2..4), (0, b, 4..5)]), &b"abwxy"[..]);
-        assert_eq!(gather(&[(0, a, 0..2), (2, a, 2..4)]), &b"ab\0\0cd"[..]);
+        assert_eq!(join(&[(0, a, 0..2), (0, a, 3..5)]), &b"abde"[..]);
+        assert_eq!(join(&[(0, a, 0..2), (0, b, 2..4), (0, b, 4..5)]), &b"abwxy"[..]);
+        assert_eq!(join(&[(0, a, 0..2), (2, a, 2..4)]), &b"ab\0\0cd"[..]);
     }
 
     #[test]
     fn a_buffer_is_lent_again_only_once_nothing_refers_to_it() {
-        let pool = Pool::default();
+        let pool = BufferPool::default();
         let slice = Bytes::from_owner(pool.lend(8)).slice(..2);
         let (address, other) = (slice.as_ptr(), pool.lend(8));
         assert_ne!(other.bytes.as_ptr(), address);

@@ -1,7 +1,8 @@
 //! Reading, hashing and chunking a tree on all cores, with the result of doing it in order.
 //!
-//! Each span is chunked from its own start, where the true sequence of cuts rarely has one. The two
-//! sequences meet within a few chunks, so only those few are cut again once the true one is known.
+//! Spans are chunked in parallel, each from its first byte. A sequential pass would rarely cut just
+//! there, since the previous span's last chunk reaches across. Content-defined cuts fall back into
+//! step within a few chunks, so only those are cut again once the previous span is done.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -12,7 +13,7 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 use mincdc::{MinCdcHash4, SliceChunker};
 
-use super::buffers::Pool;
+use super::buffers::BufferPool;
 use super::fingerprint::fingerprints;
 use crate::digest::Checksum;
 use crate::error::Result;
@@ -21,7 +22,7 @@ use crate::format::span::{SPAN_BYTES, SpanHash, SpanHasher, span_count, span_ran
 use crate::runtime::Operation;
 use crate::tree::SourceTree;
 
-// No reader depends on these, but a push shares bytes only with pushes that cut alike.
+// Not part of the format, but changing these ends deduplication against earlier pushes.
 const MIN_CHUNK: usize = 1 << 10;
 const MAX_VARIED_CHUNK: usize = 7 << 10;
 pub const MAX_CHUNK: usize = 16 << 10;
@@ -30,7 +31,7 @@ const BLOCK_BYTES: usize = SPAN_BYTES as usize + MAX_CHUNK;
 /// A span is read, hashed, cut and fingerprinted this much at a time, while it is in the
 /// processor's cache.
 const SLICE_BYTES: usize = 256 << 10;
-const MOST_FILES_IN_BLOCK: usize = 256;
+const MAX_FILES_IN_BLOCK: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Content {
@@ -39,7 +40,7 @@ pub enum Content {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Cut {
+struct ChunkCut {
     /// From the start of the span.
     start: u32,
     len: u32,
@@ -47,25 +48,28 @@ struct Cut {
 }
 
 /// One span of a file, and the chunks that start in it.
-pub struct Part {
+pub struct FileSpan {
     pub file: usize,
     pub span: usize,
     pub hash: SpanHash,
     span_len: usize,
-    /// Where the block has the span, followed by as much of the next as a chunk could reach.
+    /// The span's range in the block's buffer, with up to [`MAX_CHUNK`] bytes of the next span.
     bytes: Range<usize>,
-    cuts: Vec<Cut>,
+    cuts: Vec<ChunkCut>,
 }
 
 /// One span of a large file, or several small files.
 pub struct Block {
-    pub parts: Vec<Part>,
+    pub parts: Vec<FileSpan>,
     pub buffer: Bytes,
 }
 
 impl Block {
     /// Each chunk of `part`, with its offset in the file.
-    pub fn chunks<'a>(&'a self, part: &'a Part) -> impl Iterator<Item = (u64, Content, &'a [u8])> {
+    pub fn chunks<'a>(
+        &'a self,
+        part: &'a FileSpan,
+    ) -> impl Iterator<Item = (u64, Content, &'a [u8])> {
         let bytes = &self.buffer[part.bytes.clone()];
         part.cuts.iter().map(move |cut| {
             let offset = part.span as u64 * SPAN_BYTES + u64::from(cut.start);
@@ -81,8 +85,8 @@ pub struct Blocks {
     /// The file and the span that are next to be read.
     unread: (usize, usize),
     reading: VecDeque<BoxFuture<'static, Result<Block>>>,
-    buffers: Pool,
-    /// What the last chunk of the span before took from the start of the next.
+    buffers: BufferPool,
+    /// The bytes of the next span that the previous span's last chunk already covers.
     overhang: Vec<u8>,
 }
 
@@ -93,7 +97,7 @@ impl Blocks {
             tree,
             unread: (0, 0),
             reading: VecDeque::new(),
-            buffers: Pool::default(),
+            buffers: BufferPool::default(),
             overhang: Vec::new(),
         };
         blocks.read_ahead();
@@ -106,11 +110,11 @@ impl Blocks {
         self.read_ahead();
         for part in &mut block.parts {
             let bytes = &block.buffer[part.bytes.clone()];
-            // These bytes were read twice, once for the recipe and once for the file's hash.
+            // The overhang was read with both spans: one copy is stored and the other is hashed.
             if !bytes.starts_with(&self.overhang) {
                 return Err(self.tree.files[part.file].changed());
             }
-            let end = align(&mut part.cuts, bytes, part.span_len, self.overhang.len());
+            let end = resynchronize(&mut part.cuts, bytes, part.span_len, self.overhang.len());
             self.overhang = bytes[part.span_len..end].to_vec();
             self.op.progress().advance(part.span_len as u64);
         }
@@ -128,19 +132,19 @@ impl Blocks {
         }
     }
 
-    fn next_parts(&mut self) -> Vec<Part> {
+    fn next_parts(&mut self) -> Vec<FileSpan> {
         let mut parts = Vec::new();
         let mut used = 0;
         while let Some(source) = self.tree.files.get(self.unread.0) {
             let (file, span) = self.unread;
             let range = span_range(source.size, span);
             let len = (source.size - range.start).min(BLOCK_BYTES as u64) as usize;
-            if used + len > BLOCK_BYTES || parts.len() == MOST_FILES_IN_BLOCK {
+            if used + len > BLOCK_BYTES || parts.len() == MAX_FILES_IN_BLOCK {
                 break;
             }
             let span_len = (range.end - range.start) as usize;
             let bytes = used..used + len;
-            parts.push(Part { file, span, hash: [0; 32], span_len, bytes, cuts: Vec::new() });
+            parts.push(FileSpan { file, span, hash: [0; 32], span_len, bytes, cuts: Vec::new() });
             used += len;
             let is_last = span + 1 == span_count(source.size);
             self.unread = if is_last { (file + 1, 0) } else { (file, span + 1) };
@@ -149,7 +153,7 @@ impl Blocks {
     }
 }
 
-fn read_block(tree: &SourceTree, mut parts: Vec<Part>, buffers: &Pool) -> Result<Block> {
+fn read_block(tree: &SourceTree, mut parts: Vec<FileSpan>, buffers: &BufferPool) -> Result<Block> {
     let mut buffer = buffers.lend(parts.last().map_or(0, |part| part.bytes.end));
     for part in &mut parts {
         let source = &tree.files[part.file];
@@ -162,7 +166,7 @@ fn read_block(tree: &SourceTree, mut parts: Vec<Part>, buffers: &Pool) -> Result
             source.read_at(part.span as u64 * SPAN_BYTES + read as u64, &mut bytes[read..reach])?;
             read = reach;
             hasher.update(&bytes[start..end]);
-            cut = cut_some(&bytes[..read], cut..end, &mut part.cuts);
+            cut = cut_chunks(&bytes[..read], cut..end, &mut part.cuts);
         }
         part.hash = hasher.finish();
     }
@@ -170,7 +174,7 @@ fn read_block(tree: &SourceTree, mut parts: Vec<Part>, buffers: &Pool) -> Result
 }
 
 /// Appends the chunks that start within `starts`, and returns where the last one ends.
-fn cut_some(bytes: &[u8], starts: Range<usize>, cuts: &mut Vec<Cut>) -> usize {
+fn cut_chunks(bytes: &[u8], starts: Range<usize>, cuts: &mut Vec<ChunkCut>) -> usize {
     let mut chunks = Vec::new();
     let mut end = starts.start;
     while end < starts.end {
@@ -184,7 +188,7 @@ fn cut_some(bytes: &[u8], starts: Range<usize>, cuts: &mut Vec<Cut>) -> usize {
     let mut start = starts.start as u32;
     for chunk in chunks {
         let fingerprint = if is_zeros(chunk) { None } else { fingerprints.next() };
-        cuts.push(Cut {
+        cuts.push(ChunkCut {
             start,
             len: chunk.len() as u32,
             content: fingerprint.map_or(Content::Zeros, Content::Data),
@@ -195,7 +199,7 @@ fn cut_some(bytes: &[u8], starts: Range<usize>, cuts: &mut Vec<Cut>) -> usize {
 }
 
 fn first_chunk_len(window: &[u8]) -> usize {
-    // In one word repeated, all cuts tie and the earliest would win, making many extents.
+    // In a constant fill every cut scores the same, and taking the first would make tiny chunks.
     if window.len() <= WIDEST_WORD || window.starts_with(&window[WIDEST_WORD..]) {
         return window.len();
     }
@@ -207,14 +211,19 @@ fn is_zeros(bytes: &[u8]) -> bool {
     bytes[0] == 0 && bytes[1..] == bytes[..bytes.len() - 1]
 }
 
-/// Makes `cuts` the sequence that begins at `start`, and returns where it ends.
-fn align(cuts: &mut Vec<Cut>, bytes: &[u8], span_len: usize, mut start: usize) -> usize {
+/// Cuts again from `start` until a cut meets one of `cuts`. Returns where the last chunk ends.
+fn resynchronize(
+    cuts: &mut Vec<ChunkCut>,
+    bytes: &[u8],
+    span_len: usize,
+    mut start: usize,
+) -> usize {
     let mut lead = Vec::new();
     let rejoined = loop {
         match cuts.binary_search_by_key(&(start as u32), |cut| cut.start) {
             Ok(place) => break place,
             Err(_) if start >= span_len => break cuts.len(),
-            Err(_) => start = cut_some(bytes, start..start + 1, &mut lead),
+            Err(_) => start = cut_chunks(bytes, start..start + 1, &mut lead),
         }
     };
     cuts.splice(..rejoined, lead);
@@ -241,10 +250,10 @@ mod tests {
             blake3::Hasher::new().finalize_xof().fill(&mut bytes);
             bytes.iter_mut().for_each(|byte| *byte &= mask);
             let (mut whole, mut shifted) = (Vec::new(), Vec::new());
-            cut_some(&bytes, 0..bytes.len(), &mut whole);
+            cut_chunks(&bytes, 0..bytes.len(), &mut whole);
             for shift in (1..50_000).step_by(997) {
                 shifted.clear();
-                cut_some(&bytes, shift..bytes.len(), &mut shifted);
+                cut_chunks(&bytes, shift..bytes.len(), &mut shifted);
                 assert!(shifted.iter().filter(|cut| !whole.contains(cut)).count() <= 8, "{shift}");
             }
         }
@@ -259,7 +268,7 @@ mod tests {
         bytes[2 * span - 50_000..2 * span + 90_000].fill(7);
         bytes[100_000..200_000].fill(0);
         let mut cuts = Vec::new();
-        cut_some(&bytes, 0..bytes.len(), &mut cuts);
+        cut_chunks(&bytes, 0..bytes.len(), &mut cuts);
         let expected: Vec<_> =
             cuts.iter().map(|cut| (u64::from(cut.start), cut.content, cut.len as usize)).collect();
 

@@ -2,7 +2,7 @@
 //!
 //! BLAKE3 is fast when it has sixteen 1 KiB leaves to hash side by side, and one chunk has about
 //! four. So the leaves of different chunks are hashed together, each chunk padded with zeros to whole
-//! leaves. The result is plain BLAKE3, but the way to it is the crate's unstable interface, which is
+//! leaves. The result is plain BLAKE3, but it needs the crate's unstable interface, which is
 //! why Cargo.toml pins its version.
 
 use blake3::hazmat::ChainingValue;

@@ -1,4 +1,4 @@
-//! The store's sampled index, in memory.
+//! The store's index in memory: from hooks, which are sampled chunk fingerprints, to their packs.
 
 use std::collections::BTreeSet;
 
@@ -62,7 +62,7 @@ impl Index {
         self.hooks.range(hook & !NUMBER_MASK..=hook | NUMBER_MASK).map(|h| (h & NUMBER_MASK) as u32)
     }
 
-    /// The packs that came at `origin`: more than one after a repack.
+    /// The packs with this origin. There is more than one after a repack.
     pub fn at(&self, origin: PackOrigin) -> impl Iterator<Item = u32> {
         self.between(origin, origin)
     }

@@ -6,9 +6,9 @@ use bytes::Bytes;
 use futures::future::{BoxFuture, FutureExt, join_all};
 use futures::stream::{FuturesUnordered, StreamExt};
 
-use super::buffers::Gathered;
+use super::buffers::JoinedSlices;
 use super::chunker::MAX_CHUNK;
-use super::tables::MOST_CHUNKS_IN_TABLE;
+use super::tables::MAX_CHUNKS_IN_TABLE;
 use crate::digest::StreamId;
 use crate::error::Result;
 use crate::format::codec::{WIDEST_WORD, encode_frame};
@@ -19,10 +19,11 @@ use crate::store::Batch;
 
 /// A smaller frame costs more to handle, and a larger one more to fetch for a few of its bytes.
 const FRAME_BYTES: usize = 224 << 10;
-/// Later variants use scattered changes piecemeal, and fetch a whole frame for each piece.
-const PATCHWORK_FRAME_BYTES: usize = 64 << 10;
+/// For frames of scattered changes. A later variant may need only one of them, but fetches the
+/// whole frame.
+const SCATTERED_FRAME_BYTES: usize = 64 << 10;
 
-pub type Landed = (PackRef, IndexEntry);
+pub type UploadedPack = (PackRef, IndexEntry);
 
 pub struct Packer {
     op: Operation,
@@ -31,8 +32,8 @@ pub struct Packer {
     in_large_file: bool,
     /// Where in its file the last new chunk ended.
     file_end: u64,
-    uploads: FuturesUnordered<Task<Result<Landed>>>,
-    most_uploads: usize,
+    uploads: FuturesUnordered<Task<Result<UploadedPack>>>,
+    max_uploads: usize,
 }
 
 struct OpenPack {
@@ -40,7 +41,7 @@ struct OpenPack {
     chunks: Vec<Chunk>,
     frames: Vec<BoxFuture<'static, (Frame, Bytes)>>,
     /// The content of the frame being filled, which ends at `end`.
-    filling: Gathered,
+    filling: JoinedSlices,
     end: u32,
 }
 
@@ -56,7 +57,7 @@ impl Packer {
             in_large_file: false,
             file_end: 0,
             uploads: FuturesUnordered::new(),
-            most_uploads: affordable.max(1) as usize,
+            max_uploads: affordable.max(1) as usize,
         }
     }
 
@@ -72,7 +73,7 @@ impl Packer {
     pub fn is_full(&self) -> bool {
         self.open.as_ref().is_some_and(|open| {
             open.end + MAX_CHUNK as u32 > FULL_STREAM_BYTES
-                || open.chunks.len() == MOST_CHUNKS_IN_TABLE
+                || open.chunks.len() == MAX_CHUNKS_IN_TABLE
         })
     }
 
@@ -88,16 +89,16 @@ impl Packer {
             stream: StreamId(self.op.nonce().0),
             chunks: Vec::new(),
             frames: Vec::new(),
-            filling: Gathered::default(),
+            filling: JoinedSlices::default(),
             end: 0,
         });
-        // Runs from different places in a file keep their phase, or the frame's planes would mix.
+        // Pad so that each chunk keeps its word alignment, or byte planes would not compress.
         let padding = (file_offset as u32).wrapping_sub(open.end) % WIDEST_WORD as u32;
         let is_new_run =
             std::mem::replace(&mut self.file_end, file_offset + bytes.len() as u64) != file_offset;
-        let room =
-            if is_new_run && self.in_large_file { PATCHWORK_FRAME_BYTES } else { FRAME_BYTES };
-        if open.filling.len() + padding as usize + bytes.len() > room {
+        let max_len =
+            if is_new_run && self.in_large_file { SCATTERED_FRAME_BYTES } else { FRAME_BYTES };
+        if open.filling.len() + padding as usize + bytes.len() > max_len {
             open.end_frame(&self.op);
         }
         let zeros = if open.filling.is_empty() { 0 } else { padding as usize };
@@ -119,15 +120,15 @@ impl Packer {
         }));
     }
 
-    /// A pack that has landed. Waits for one only while too many are under way.
-    pub async fn make_room(&mut self) -> Result<Option<Landed>> {
-        if self.uploads.len() > self.most_uploads {
+    /// A pack whose upload has finished, if any. Waits for one only while too many are in flight.
+    pub async fn make_room(&mut self) -> Result<Option<UploadedPack>> {
+        if self.uploads.len() > self.max_uploads {
             return self.next_landed().await;
         }
         self.uploads.next().now_or_never().flatten().transpose()
     }
 
-    pub async fn next_landed(&mut self) -> Result<Option<Landed>> {
+    pub async fn next_landed(&mut self) -> Result<Option<UploadedPack>> {
         self.uploads.next().await.transpose()
     }
 }

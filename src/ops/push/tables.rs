@@ -5,30 +5,31 @@ use hashbrown::HashTable;
 use crate::digest::{Checksum, StreamId};
 use crate::format::pack::{Chunk, PackRef};
 
-pub const MOST_CHUNKS_IN_TABLE: usize = 1 << 16;
-/// A chunk's share of its table and of the hash table.
+pub const MAX_CHUNKS_IN_TABLE: usize = 1 << 16;
+/// The memory that a chunk takes in its table and in the hash table.
 pub const BYTES_PER_CHUNK: u64 = 32;
-/// Even a tiny table counts for this many chunks, which bounds the number of tables.
-const LEAST_WEIGHT: usize = 256;
+/// Each table counts as this many more chunks, which bounds the number of tables.
+const TABLE_WEIGHT: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ChunkLocation {
     pub stream: StreamId,
     pub offset: u32,
-    /// `None` while the pack is this push's own.
+    /// `None` for a pack that this push is writing.
     pub pack: Option<PackRef>,
 }
 
 pub struct Table {
     pub stream: StreamId,
     pub pack: Option<PackRef>,
-    /// The pack's number in the index. A table without one cannot be loaded again, so it stays.
+    /// The pack's number in the index. A table without one cannot be loaded again, so it is never
+    /// evicted.
     pub indexed: Option<u32>,
     pub chunks: Vec<Chunk>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-struct Spot {
+struct ChunkHandle {
     table: u16,
     chunk: u16,
 }
@@ -41,50 +42,52 @@ struct Slot {
 #[derive(Default)]
 pub struct ChunkTables {
     slots: Vec<Option<Slot>>,
-    spots: HashTable<Spot>,
+    handles: HashTable<ChunkHandle>,
     weight: usize,
     clock: u64,
-    last_found: Option<Spot>,
+    last_found: Option<ChunkHandle>,
 }
 
-fn chunk_at(slots: &[Option<Slot>], spot: Spot) -> Option<&Chunk> {
-    slots[usize::from(spot.table)].as_ref()?.table.chunks.get(usize::from(spot.chunk))
+fn chunk_at(slots: &[Option<Slot>], handle: ChunkHandle) -> Option<&Chunk> {
+    slots[usize::from(handle.table)].as_ref()?.table.chunks.get(usize::from(handle.chunk))
 }
 
 impl ChunkTables {
     /// Lengths are compared too, since trailing zeros do not change a fingerprint.
-    fn holds(&self, spot: Spot, fingerprint: Checksum, len: u16) -> bool {
-        chunk_at(&self.slots, spot)
+    fn holds(&self, handle: ChunkHandle, fingerprint: Checksum, len: u16) -> bool {
+        chunk_at(&self.slots, handle)
             .is_some_and(|chunk| (chunk.fingerprint, chunk.len) == (fingerprint, len))
     }
 
-    fn spot_of(&self, fingerprint: Checksum, len: u16) -> Option<Spot> {
-        self.spots.find(fingerprint.prefix(), |&spot| self.holds(spot, fingerprint, len)).copied()
+    fn handle_of(&self, fingerprint: Checksum, len: u16) -> Option<ChunkHandle> {
+        self.handles
+            .find(fingerprint.prefix(), |&handle| self.holds(handle, fingerprint, len))
+            .copied()
     }
 
     pub fn contains(&self, fingerprint: Checksum, len: u16) -> bool {
-        self.spot_of(fingerprint, len).is_some()
+        self.handle_of(fingerprint, len).is_some()
     }
 
     /// Where a chunk is stored. The chunk after the last one found is tried first: that keeps
     /// extents long where a chunk is stored more than once.
     pub fn find(&mut self, fingerprint: Checksum, len: u16) -> Option<ChunkLocation> {
         let following =
-            self.last_found.map(|last| Spot { chunk: last.chunk.wrapping_add(1), ..last });
-        let spot = following
-            .filter(|&spot| self.holds(spot, fingerprint, len))
-            .or_else(|| self.spot_of(fingerprint, len))?;
-        self.last_found = Some(spot);
+            self.last_found.map(|last| ChunkHandle { chunk: last.chunk.wrapping_add(1), ..last });
+        let handle = following
+            .filter(|&handle| self.holds(handle, fingerprint, len))
+            .or_else(|| self.handle_of(fingerprint, len))?;
+        self.last_found = Some(handle);
         self.clock += 1;
-        let Slot { table, last_used } = self.slots[usize::from(spot.table)].as_mut()?;
+        let Slot { table, last_used } = self.slots[usize::from(handle.table)].as_mut()?;
         *last_used = self.clock;
-        let offset = table.chunks[usize::from(spot.chunk)].offset;
+        let offset = table.chunks[usize::from(handle.chunk)].offset;
         Some(ChunkLocation { stream: table.stream, offset, pack: table.pack })
     }
 
     /// Adds a table and returns its slot.
     pub fn insert(&mut self, mut table: Table) -> usize {
-        table.chunks.truncate(MOST_CHUNKS_IN_TABLE);
+        table.chunks.truncate(MAX_CHUNKS_IN_TABLE);
         let count = table.chunks.len();
         let slot = self.slots.iter().position(Option::is_none).unwrap_or_else(|| {
             self.slots.push(None);
@@ -92,7 +95,7 @@ impl ChunkTables {
         });
         self.clock += 1;
         self.slots[slot] = Some(Slot { table, last_used: self.clock });
-        self.weight += LEAST_WEIGHT;
+        self.weight += TABLE_WEIGHT;
         (0..count).for_each(|chunk| self.make_findable(slot, chunk));
         slot
     }
@@ -106,9 +109,11 @@ impl ChunkTables {
     }
 
     fn make_findable(&mut self, slot: usize, chunk: usize) {
-        let hash = |&spot: &Spot| chunk_at(&self.slots, spot).map_or(0, |c| c.fingerprint.prefix());
-        let spot = Spot { table: slot as u16, chunk: chunk as u16 };
-        self.spots.insert_unique(hash(&spot), spot, hash);
+        let hash = |&handle: &ChunkHandle| {
+            chunk_at(&self.slots, handle).map_or(0, |c| c.fingerprint.prefix())
+        };
+        let handle = ChunkHandle { table: slot as u16, chunk: chunk as u16 };
+        self.handles.insert_unique(hash(&handle), handle, hash);
         self.weight += 1;
     }
 
@@ -121,7 +126,7 @@ impl ChunkTables {
         self.weight
     }
 
-    /// Drops the table that was used longest ago, and returns its number in the index.
+    /// Evicts the least recently used table, and returns its number in the index.
     pub fn evict(&mut self) -> Option<u32> {
         let ages = self.slots.iter().enumerate().filter_map(|(at, slot)| {
             slot.as_ref()
@@ -131,12 +136,13 @@ impl ChunkTables {
         let (_, at) = ages.min()?;
         let table = self.slots[at].take()?.table;
         for (n, chunk) in table.chunks.iter().enumerate() {
-            let spot = Spot { table: at as u16, chunk: n as u16 };
-            if let Ok(entry) = self.spots.find_entry(chunk.fingerprint.prefix(), |&s| s == spot) {
+            let handle = ChunkHandle { table: at as u16, chunk: n as u16 };
+            if let Ok(entry) = self.handles.find_entry(chunk.fingerprint.prefix(), |&s| s == handle)
+            {
                 entry.remove();
             }
         }
-        self.weight -= LEAST_WEIGHT + table.chunks.len();
+        self.weight -= TABLE_WEIGHT + table.chunks.len();
         table.indexed
     }
 }
@@ -170,6 +176,6 @@ mod tests {
 
         assert_eq!(tables.evict(), Some(2));
         assert_eq!(b"bx".map(|content| stream_of(&mut tables, content)), [None, Some(1)]);
-        assert_eq!(tables.weight(), LEAST_WEIGHT + 2);
+        assert_eq!(tables.weight(), TABLE_WEIGHT + 2);
     }
 }
