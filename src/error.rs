@@ -21,6 +21,8 @@ pub enum Kind {
     Unavailable,
     /// Written by a later release. Apart from `Corrupt` so that nothing repairs or collects it.
     TooNew,
+    /// In an archive class of the store, from which it has to be restored before it can be read.
+    Archived,
     Cancelled,
     /// A ref does not name what the caller expected.
     Conflict,
@@ -64,7 +66,7 @@ impl Kind {
             Self::InvalidInput => "invalid_input",
             Self::NoMatch => "no_match",
             Self::NotFound => "not_found",
-            Self::Denied => "denied",
+            Self::Denied | Self::Archived => "denied",
             Self::Corrupt => "corrupt",
             Self::Exists => "exists",
             Self::Busy => "busy",
