@@ -10,7 +10,7 @@ mod source;
 mod tests;
 mod warnings;
 
-pub use compare::{Differences, compare};
+pub use compare::*;
 pub use scan::{INTO_PREFIX, ScanOptions, scan};
 pub use source::{SourceTree, digest_file, digest_tree};
 pub use warnings::private_mode;
