@@ -162,7 +162,7 @@ impl Error {
 
     /// Whether stored bytes are absent or unusable, as opposed to out of reach.
     pub fn is_damage(&self) -> bool {
-        matches!(self.kind, Kind::NotFound | Kind::Corrupt | Kind::TooNew)
+        matches!(self.kind, Kind::NotFound | Kind::Corrupt | Kind::TooNew | Kind::Archived)
     }
 }
 
