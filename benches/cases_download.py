@@ -48,12 +48,10 @@ def compare(
     runs: dict[str, Series],
     ours: str,
     copiers: list[str],
-    required: float | None = None,
-    aim: float | None = None,
 ) -> None:
     plain, flushed = [runs[name] for name in copiers], [runs[synced(name)] for name in copiers]
-    result.compare(work, runs[unsynced(ours)], plain, required, aim, "no sync")
-    result.compare(work, runs[ours], flushed, required, aim, "synced")
+    result.compare(work, runs[unsynced(ours)], plain, "no sync")
+    result.compare(work, runs[ours], flushed, "synced")
 
 
 def publish_builds(bench: Bench) -> Tree:
@@ -74,7 +72,7 @@ def cold(bench: Bench, result: Result) -> None:
         ours = preparing(bench, "onggi", ANY_BUILD, tree)
         peers = tools.best_downloaders(bench, tree, tools.NEAR, tries=2)
         runs = bench.race(result, ours + peers, bench.rounds)
-    compare(result, "Cold `prepare`, loopback", runs, "onggi", COPIERS, 1.0, 0.7)
+    compare(result, "Cold `prepare`, loopback", runs, "onggi", COPIERS)
 
 
 def gigabit(bench: Bench, result: Result) -> None:
@@ -95,8 +93,8 @@ def gigabit(bench: Bench, result: Result) -> None:
         with network.gigabit():
             peers = tools.best_downloaders(bench, tree, tools.NARROW, tries=1)
             runs = bench.race(result, ours + peers, bench.rounds)
-    compare(result, "Cold `prepare`, 1 Gbit/s", runs, "onggi", COPIERS, 0.72, 0.67)
-    compare(result, "Variant switch, 1 Gbit/s", runs, "onggi switch", COPIERS, 0.15, 0.08)
+    compare(result, "Cold `prepare`, 1 Gbit/s", runs, "onggi", COPIERS)
+    compare(result, "Variant switch, 1 Gbit/s", runs, "onggi switch", COPIERS)
 
 
 def switches(bench: Bench, result: Result) -> None:
@@ -112,12 +110,12 @@ def switches(bench: Bench, result: Result) -> None:
                     prefetch(bench, held, old)
                 else:
                     bench.run([bench.onggi, "--store", tools.STORE, "pull", old, held])
-                goal, most = ("the first-pushed", 16) if new == HELD else ("a later-pushed", 1.2)
+                goal = "the first-pushed" if new == HELD else "a later-pushed"
                 what = f"On the wire: to {goal} variant from {source}, worst pair"
                 command = tools.prepare(bench, new, flag, held, request=request)
                 switch = tools.download(bench, new, command, Tree(bench.corpus / new))
                 # The figure is all that is kept of these runs.
-                figure = moved(bench, Result({}), what, switch, most)
+                figure = moved(bench, Result({}), what, switch)
                 worst[what] = max(worst.get(what, figure), figure, key=lambda it: it.value)
     result.figures.extend(worst.values())
 
@@ -134,7 +132,7 @@ def distant(bench: Bench, result: Result) -> None:
             peers = tools.best_downloaders(bench, tree, tools.FAR, tries=1)
             runs = bench.race(result, ours + peers, bench.few_rounds)
     work = f"Cold `prepare`, distant store, {gigabytes:g} GB"
-    compare(result, work, runs, "onggi", COPIERS, 1.0, 0.7)
+    compare(result, work, runs, "onggi", COPIERS)
 
 
 def warm(bench: Bench, result: Result) -> None:
@@ -144,7 +142,7 @@ def warm(bench: Bench, result: Result) -> None:
         prefetch(bench, cache, WANTED)
         ours = preparing(bench, "onggi", ANY_BUILD, tree, "--cache", cache)
         runs = bench.race(result, [*ours, tools.cp(bench, tree)], bench.rounds)
-    compare(result, "Warm-cache `prepare`", runs, "onggi", ["cp -r"], 2.0, 1.2)
+    compare(result, "Warm-cache `prepare`", runs, "onggi", ["cp -r"])
 
 
 def relayout(bench: Bench, result: Result) -> None:
@@ -156,8 +154,8 @@ def relayout(bench: Bench, result: Result) -> None:
         ours += preparing(bench, first, first, Tree(bench.corpus / first))
         runs = bench.race(result, ours, bench.rounds)
     work = f"Cold `prepare` of `{last}`"
-    result.compare(work, runs[unsynced(last)], [runs[unsynced(first)]], 2.0, 1.3, "no sync")
-    result.compare(work, runs[last], [runs[first]], 2.0, 1.3, "synced")
+    result.compare(work, runs[unsynced(last)], [runs[unsynced(first)]], "no sync")
+    result.compare(work, runs[last], [runs[first]], "synced")
 
 
 def small_files(bench: Bench, result: Result) -> None:

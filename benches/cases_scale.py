@@ -163,12 +163,12 @@ def large(bench: Bench, result: Result) -> None:
     with cgroup.memory_limit(CGROUP_MIB * MIB) as confined, network.minio(bench):
         a, runs = round_trip(bench, result, bench.gigabytes, 1)
         peak = max(runs["prepare"].peak_rss, runs["prepare --no-sync"].peak_rss)
-        figures.append(Figure(f"Peak memory: `prepare`, {size}", peak / MIB, "MiB", 128, 64))
+        figures.append(Figure(f"Peak memory: `prepare`, {size}", peak / MIB, "MiB"))
 
         b = trees.large(bench.corpus, bench.scratch / "b", bench.gigabytes, variant=True)
         variant = push_new(bench, result, f"push of large/b, {size}", "large/b", b)
         peak = max(runs["push"].peak_rss, variant.peak_rss)
-        figures.append(Figure(f"Peak memory: `push`, {size}", peak / MIB, "MiB", 256, 128))
+        figures.append(Figure(f"Peak memory: `push`, {size}", peak / MIB, "MiB"))
         figures.append(rate(f"`push` of `large/b` after `large/a`, {size}", variant, b))
 
         words = [str(bench.onggi), "--store", tools.STORE, "--json", "diff", "--ranges"]
@@ -187,11 +187,11 @@ def large(bench: Bench, result: Result) -> None:
         )
         switch.check = lambda: b.check(tools.destination(bench))
         what = f"On the wire: `large/a` to `large/b` by `--replace`, {size}"
-        figures.append(moved(bench, result, what, switch, 2))
+        figures.append(moved(bench, result, what, switch))
 
 
-def moved(bench: Bench, result: Result, what: str, switch: Contender, most_mb: float) -> Figure:
+def moved(bench: Bench, result: Result, what: str, switch: Contender) -> Figure:
     """The bytes that one `prepare` moves, in both directions and with all headers."""
     (sample,) = bench.alone(result, switch).samples
     note = f"{json.loads(bench.output)['stats']['requests']} requests; {sample.seconds:.1f} s"
-    return Figure(what, sample.wire_bytes / MB, "MB", most_mb, note=note)
+    return Figure(what, sample.wire_bytes / MB, "MB", note=note)

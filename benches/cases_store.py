@@ -14,11 +14,11 @@ from tools import BUCKET, Casync, Restic
 from trees import Tree
 
 REFS = 1000
-# The folders that share a store, and the most MB that it may hold.
+# The folders that share a store.
 SETS = {
-    "the eight builds": (BUILDS + [b.replace("openvino", "onnxruntime") for b in BUILDS], 380),
-    "`relayout/`": ([f"relayout/{number}" for number in (1, 2, 3)], 240),
-    "`hf/`": (["hf"], 183),
+    "the eight builds": BUILDS + [b.replace("openvino", "onnxruntime") for b in BUILDS],
+    "`relayout/`": [f"relayout/{number}" for number in (1, 2, 3)],
+    "`hf/`": ["hf"],
 }
 
 
@@ -55,8 +55,8 @@ def push(bench: Bench, result: Result) -> None:
         bench.attempt(first)
         s5cmd = bench.fastest([uploading(flags) for flags in tools.s5cmd_settings(tools.NEAR)])
         runs = bench.race(result, [first, further, s5cmd], bench.rounds)
-    result.compare("First `push`", runs["onggi"], [runs["s5cmd"]], 0.8, 0.5)
-    result.compare("`push` of a further variant", runs["onggi variant"], [runs["s5cmd"]], 0.3, 0.15)
+    result.compare("First `push`", runs["onggi"], [runs["s5cmd"]])
+    result.compare("`push` of a further variant", runs["onggi variant"], [runs["s5cmd"]])
 
 
 def archivers(bench: Bench, result: Result) -> None:
@@ -73,7 +73,11 @@ def archivers(bench: Bench, result: Result) -> None:
         for name, (put, get) in commands.items():
             contenders.append(Contender(f"{name} upload", put))
             contenders.append(tools.download(bench, f"{name} download", get, tree))
-        bench.race(result, contenders, 1)
+        runs = bench.race(result, contenders, 1)
+    for verb, way in (("push", "upload"), ("pull --no-sync", "download")):
+        note = "; ".join(f"{it} {runs[f'{it} {way}'].seconds:.2f} s" for it in ("restic", "casync"))
+        seconds = runs[f"onggi {way}"].seconds
+        result.figures.append(Figure(f"`{verb}` beside archivers", seconds, "s", note))
 
 
 def size_in_archivers(bench: Bench, prefix: str, sources: list[Tree]) -> str:
@@ -102,7 +106,7 @@ def size_in_archivers(bench: Bench, prefix: str, sources: list[Tree]) -> str:
 
 def sizes(bench: Bench, result: Result) -> None:
     with network.minio(bench):
-        for number, (title, (names, required)) in enumerate(SETS.items()):
+        for number, (title, names) in enumerate(SETS.items()):
             prefix, sources = f"set-{number}", [Tree(bench.corpus / name) for name in names]
             store, totals = f"s3://{BUCKET}/{prefix}", []
             for name, tree in zip(names, sources, strict=True):
@@ -116,12 +120,12 @@ def sizes(bench: Bench, result: Result) -> None:
                 f"files {logical:,.0f} MB; {size_in_archivers(bench, f'restic-{number}', sources)}"
             )
             result.figures.append(
-                Figure(f"Stored: {title}", totals[-1] / MB, "MB", required, note=note)
+                Figure(f"Stored: {title}", totals[-1] / MB, "MB", note=note)
             )
             if names[: len(BUILDS)] == BUILDS:
                 growth = max(totals[at] - totals[at - 1] for at in range(1, len(BUILDS)))
                 what, note = "Stored: a further OpenVINO variant", "the largest of three"
-                result.figures.append(Figure(what, growth / MB, "MB", 1.2, note=note))
+                result.figures.append(Figure(what, growth / MB, "MB", note=note))
 
 
 def refs(bench: Bench, result: Result) -> None:

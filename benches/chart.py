@@ -8,7 +8,7 @@ from results import Ratio
 
 WIDTH, LEFT, RIGHT, TOP = 860, 290, 790, 92
 BAR, ROW = 14, 46
-INK, FAINT, GRID, LIMIT = "#1f2328", "#656d76", "#e3e6ea", "#c2410c"
+INK, FAINT, GRID = "#1f2328", "#656d76", "#e3e6ea"
 UNSYNCED, SYNCED = "#8dbbe8", "#1f62a8"
 
 
@@ -36,14 +36,12 @@ def legend() -> list[str]:
         text(229, 56, "neither side syncs"),
         box(370, 51.5, 18, 1, INK),
         text(394, 56, "lowest to highest round"),
-        box(570, 44, 2, 16, LIMIT),
-        text(580, 56, "required"),
     ]
 
 
 def draw(ratios: list[Ratio]) -> str:
     rows = [list(group) for _, group in groupby(ratios, lambda ratio: ratio.work)]
-    reach = max(1.0, *(max(ratio.value, ratio.required or 0) for ratio in ratios))
+    reach = max(1.0, *(ratio.value for ratio in ratios))
     step = 0.25 * 2 ** max(0, math.ceil(math.log2(reach / 2)))
     ticks = math.ceil(reach / step)
     bottom = TOP + ROW * len(rows)
@@ -67,7 +65,6 @@ def draw(ratios: list[Ratio]) -> str:
             shapes.append(box(LEFT, y, x(ratio.value) - LEFT, BAR, fill))
             shapes.append(box(low, y + BAR / 2 - 0.5, high - low, 1, INK))
             shapes.append(text(WIDTH - 20, y + BAR - 3, f"{ratio.value:.2f}x", "end"))
-        shapes.append(box(x(row[0].required or 0) - 1, middle - 19, 2, 38, LIMIT))
     size = f'width="{WIDTH}" height="{bottom + 16}" viewBox="0 0 {WIDTH} {bottom + 16}"'
     font = 'font-family="Helvetica, Arial, DejaVu Sans, sans-serif"'
     return "\n".join(

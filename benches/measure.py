@@ -118,6 +118,8 @@ class Bench:
     scratch: Path
     rounds: int
     gigabytes: float
+    # Another build of onggi to compare with.
+    baseline: Path | None = None
     # Nothing of the caller's reaches the commands: no credentials, proxies or configuration.
     environment: dict[str, str] = field(default_factory=dict)
     # How many times each byte crosses the loopback: twice through a proxy.

@@ -49,8 +49,6 @@ class Ratio:
     our_seconds: float
     their_seconds: float
     by_round: list[float]
-    required: float | None
-    aim: float | None
 
     @property
     def value(self) -> float:
@@ -59,13 +57,11 @@ class Ratio:
 
 @dataclass
 class Figure:
-    """A single measurement. `required` and `aim` are upper limits."""
+    """A single measurement."""
 
     what: str
     value: float
     unit: str
-    required: float | None = None
-    aim: float | None = None
     note: str = ""
 
 
@@ -81,8 +77,6 @@ class Result:
         work: str,
         ours: Series,
         rivals: list[Series],
-        required: float | None = None,
-        aim: float | None = None,
         durability: str = "",
     ) -> None:
         """Record `ours` against the fastest of `rivals`."""
@@ -90,9 +84,7 @@ class Result:
         pairs = zip(ours.samples, rival.samples, strict=True)
         by_round = [our.seconds / their.seconds for our, their in pairs]
         self.ratios.append(
-            Ratio(
-                work, durability, rival.label, ours.seconds, rival.seconds, by_round, required, aim
-            )
+            Ratio(work, durability, rival.label, ours.seconds, rival.seconds, by_round)
         )
 
 
