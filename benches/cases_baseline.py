@@ -5,7 +5,15 @@ from functools import partial
 
 import network
 import tools
-from cases_download import ANY_BUILD, HELD, WANTED, prefetch, preparing, publish_builds, unsynced
+from cases_download import (
+    ANY_BUILD,
+    HELD,
+    WANTED,
+    prefetch,
+    preparing,
+    publish_builds,
+    unsynced,
+)
 from cases_store import stored_bytes
 from measure import Bench, Contender, Failure
 from results import Result
