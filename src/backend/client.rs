@@ -100,6 +100,10 @@ impl Client {
         self.backend.location()
     }
 
+    pub fn identity(&self) -> String {
+        self.backend.identity()
+    }
+
     async fn retried<T, F>(&self, attempt: impl FnMut() -> F) -> Result<T>
     where
         F: Future<Output = Result<T>>,
@@ -253,6 +257,12 @@ impl Client {
 
     pub async fn delete(&self, key: &str) -> Result<()> {
         self.retried(|| self.backend.delete(key)).await
+    }
+
+    /// Whether deleting frees no space, because the bucket keeps old versions. Known only after a
+    /// deletion.
+    pub fn keeps_deleted(&self) -> bool {
+        self.backend.keeps_deleted()
     }
 
     pub async fn is_empty(&self) -> Result<bool> {

@@ -13,7 +13,7 @@ mod s3;
 #[cfg(test)]
 #[allow(dead_code)]
 #[path = "../../tests/cli/support/net/mod.rs"]
-mod servers;
+pub mod servers;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -82,11 +82,20 @@ pub struct Object {
     pub size: u64,
     /// By the store's clock, and perhaps only to the second.
     pub modified: SystemTime,
+    /// When it came into this store, which is never before `modified`. The two differ for a file
+    /// that was copied into a folder with its times kept, as by a restore.
+    pub arrived: SystemTime,
+    /// Whether another tool put it here and kept its time. An S3 listing cannot tell.
+    pub is_copy: Option<bool>,
+    /// Whether it has to be restored from an archive class before it can be read. Listings do not
+    /// show the archive tiers of Intelligent-Tiering, and do not show a temporary restore.
+    pub archived: bool,
 }
 
 impl Object {
     pub fn new(key: impl Into<String>, size: u64, modified: SystemTime) -> Self {
-        Self { key: key.into(), size, modified }
+        let key = key.into();
+        Self { key, size, modified, arrived: modified, is_copy: Some(false), archived: false }
     }
 }
 
@@ -112,6 +121,11 @@ pub trait Backend: Send + Sync {
     /// The store as users named it, without secrets.
     fn location(&self) -> String;
 
+    /// The store's address with nothing left to the working directory or the environment.
+    fn identity(&self) -> String {
+        self.location()
+    }
+
     /// The object, or as much of the non-empty `range` as it has, which may be nothing.
     async fn get(&self, key: &str, range: Option<Range<u64>>) -> Result<Option<Download>>;
 
@@ -131,6 +145,11 @@ pub trait Backend: Send + Sync {
     async fn list(&self, prefix: &str, page: Option<String>) -> Result<Page>;
 
     async fn delete(&self, key: &str) -> Result<()>;
+
+    /// Whether the latest deletion only hid the object, as a versioned bucket does.
+    fn keeps_deleted(&self) -> bool {
+        false
+    }
 
     /// Whether the place is absent or holds nothing at all, ours or not.
     async fn is_empty(&self) -> Result<bool>;

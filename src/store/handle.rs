@@ -81,6 +81,11 @@ impl StoreHandle {
         Ok(Store::on(client, self.safety))
     }
 
+    /// A text that is the same for the same store and differs between stores. It takes no request.
+    pub async fn identity(&self, op: &Operation) -> Result<String> {
+        Ok(self.client(op).await?.identity())
+    }
+
     async fn client(&self, op: &Operation) -> Result<Client> {
         let connect = || async { (self.configure)()?.connect(op.runtime()).await };
         Ok(Client::new(self.backend.get_or_try_init(connect).await?.clone(), op.clone()))

@@ -10,7 +10,7 @@ use std::ops::Range;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -27,6 +27,8 @@ const UNFINISHED_PREFIX: &str = "put-";
 const PIECE: u64 = 1 << 20;
 /// How often a listing is tried in the hope of a moment when the folder does not change.
 const SCANS: usize = 4;
+/// How long it may take to sync a written file and rename it.
+const LONGEST_COMMIT: Duration = Duration::from_secs(60);
 
 pub struct FolderBackend(Arc<StoreFiles>);
 
@@ -66,6 +68,11 @@ async fn blocking<T: Send + 'static>(
 impl Backend for FolderBackend {
     fn location(&self) -> String {
         escaped(self.0.root.display())
+    }
+
+    fn identity(&self) -> String {
+        let root = std::path::absolute(&self.0.root).unwrap_or_else(|_| self.0.root.clone());
+        escaped(root.components().collect::<PathBuf>().display())
     }
 
     async fn get(&self, key: &str, range: Option<Range<u64>>) -> Result<Option<Download>> {
@@ -190,7 +197,17 @@ impl StoreFiles {
         let file = found(fs::metadata(&path)).at("read", &path)?.filter(Metadata::is_file);
         let Some(file) = file else { return Ok(None) };
         let modified = file.modified().at("read", &path)?;
-        Ok(Some(Object { key: key.to_owned(), size: file.len(), modified }))
+        let arrived = change_time(&file).max(modified);
+        // A file that we write is born before it is last modified, and renamed soon after.
+        let is_copy = match file.created() {
+            Ok(born) => born > modified,
+            Err(_) => arrived.duration_since(modified).is_ok_and(|gap| gap > LONGEST_COMMIT),
+        };
+        Ok(Some(Object {
+            arrived,
+            is_copy: Some(is_copy),
+            ..Object::new(key, file.len(), modified)
+        }))
     }
 
     /// Reading a folder is not atomic: a key that replaces another could be missed along with it.
@@ -272,6 +289,12 @@ impl Reader {
         self.unread.start += piece.len() as u64;
         Ok((!piece.is_empty()).then(|| piece.into()))
     }
+}
+
+/// Unlike the modification time, no copying tool can set it.
+fn change_time(file: &Metadata) -> SystemTime {
+    let seconds = u64::try_from(file.ctime()).unwrap_or(0);
+    UNIX_EPOCH + Duration::new(seconds, u32::try_from(file.ctime_nsec()).unwrap_or(0))
 }
 
 fn found<T>(result: io::Result<T>) -> io::Result<Option<T>> {

@@ -1,5 +1,3 @@
-use std::time::Duration;
-
 use super::*;
 
 #[tokio::test]
@@ -42,6 +40,20 @@ async fn what_is_not_ours_is_neither_listed_nor_read() {
     for key in ["packs/folder", "packs/link", "packs/pipe"] {
         assert!(store.get(key, None).await.unwrap().is_none(), "{key}");
     }
+}
+
+#[tokio::test]
+async fn a_file_restored_with_its_times_has_only_just_arrived() {
+    let root = tempfile::tempdir().unwrap();
+    let store = FolderBackend::new(root.path().into());
+    store.put("packs/a", Body::default()).await.unwrap();
+    let Object { modified: written, is_copy, .. } = store.stat("packs/a").await.unwrap().unwrap();
+    assert_eq!(is_copy, Some(false));
+    let long_ago = written - Duration::from_secs(86_400);
+    File::open(root.path().join("packs/a")).unwrap().set_modified(long_ago).unwrap();
+    let listed = &store.list("packs/", None).await.unwrap().objects[0];
+    assert_eq!(listed.modified, long_ago);
+    assert!(listed.arrived >= written && listed.is_copy == Some(true));
 }
 
 #[tokio::test]

@@ -188,6 +188,12 @@ impl Refusal {
                 &format!("the bucket {bucket} does not exist"),
                 "create it, or check its name and the endpoint",
             ),
+            (_, "InvalidObjectState") => failed(
+                Kind::Archived,
+                "it was moved to an archive storage class",
+                "restore it or push the same files again, and keep lifecycle rules from archiving \
+                 the store",
+            ),
             _ if self.is_wrong_region(region) => failed(
                 Kind::Denied,
                 &format!("{region} is the wrong region"),

@@ -45,6 +45,8 @@ const SKEW_PATIENCE: Duration = Duration::from_secs(3);
 
 pub struct S3 {
     bucket: Bucket,
+    /// The bucket's own, or else the one from the settings.
+    endpoint: Option<String>,
     /// Replaced when the server corrects a guessed region.
     sdk: Mutex<aws_sdk_s3::Client>,
     /// The guessed region, if it is one.
@@ -54,6 +56,7 @@ pub struct S3 {
     /// When the server first complained about our clock.
     skewed: OnceLock<Instant>,
     checks_crc32c: AtomicBool,
+    keeps_deleted: AtomicBool,
     runtime: Runtime,
 }
 
@@ -63,18 +66,20 @@ impl S3 {
     }
 
     fn new(bucket: &Bucket, setup: Setup, runtime: &Runtime) -> Self {
-        let Setup { config, transport, keys, region_is_guess } = setup;
+        let Setup { config, endpoint, transport, keys, region_is_guess } = setup;
         let guess = config.region().filter(|_| region_is_guess).cloned();
         let sdk = Mutex::new(aws_sdk_s3::Client::from_conf(config));
-        let (skewed, checks_crc32c) = Default::default();
+        let (skewed, checks_crc32c, keeps_deleted) = Default::default();
         Self {
             bucket: bucket.clone(),
+            endpoint,
             sdk,
             guess,
             transport,
             keys,
             skewed,
             checks_crc32c,
+            keeps_deleted,
             runtime: runtime.clone(),
         }
     }
@@ -170,6 +175,11 @@ impl S3 {
     }
 }
 
+/// Other cold classes, such as `GLACIER_IR` and Google's `ARCHIVE`, can be read at once.
+fn is_archive(storage_class: &str) -> bool {
+    matches!(storage_class, "GLACIER" | "DEEP_ARCHIVE")
+}
+
 fn refusal<E: ProvideErrorMetadata>(error: &SdkError<E>) -> Option<Refusal> {
     Some(Refusal::new(error.raw_response()?, error.code(), error.message()))
 }
@@ -178,6 +188,11 @@ fn refusal<E: ProvideErrorMetadata>(error: &SdkError<E>) -> Option<Refusal> {
 impl Backend for S3 {
     fn location(&self) -> String {
         self.bucket.to_string()
+    }
+
+    fn identity(&self) -> String {
+        let Bucket { name, prefix, .. } = self.bucket.clone();
+        Bucket { name, prefix, endpoint: self.endpoint.clone(), ..Bucket::default() }.to_string()
     }
 
     async fn get(&self, key: &str, range: Option<Range<u64>>) -> Result<Option<Download>> {
@@ -225,7 +240,15 @@ impl Backend for S3 {
     async fn stat(&self, key: &str) -> Result<Option<Object>> {
         let request = self.sdk().head_object().bucket(&self.bucket.name).key(self.path(key));
         let error = match request.send().await {
-            Ok(head) => return self.object(key, head.content_length, head.last_modified).map(Some),
+            Ok(head) => {
+                let is_restored = head.restore().is_some_and(|it| it.contains("expiry-date"));
+                let is_cold = head.storage_class().is_some_and(|it| is_archive(it.as_str()));
+                let archived = head.archive_status.is_some() || (is_cold && !is_restored);
+                let object = self.object(key, head.content_length, head.last_modified)?;
+                // rclone keeps a file's time there.
+                let is_copy = Some(head.metadata().is_some_and(|it| it.contains_key("mtime")));
+                return Ok(Some(Object { is_copy, archived, ..object }));
+            }
             Err(error) => error,
         };
         match refusal(&error).map(|refusal| refusal.status) {
@@ -246,7 +269,9 @@ impl Backend for S3 {
             let key = entry.key().and_then(|path| path.strip_prefix(&self.bucket.prefix));
             let key = key.filter(|key| key.starts_with(prefix));
             if let Some(key) = key.filter(|key| key.splitn(2, '/').all(is_key_part)) {
-                objects.push(self.object(key, entry.size, entry.last_modified)?);
+                let archived = entry.storage_class().is_some_and(|it| is_archive(it.as_str()));
+                let object = self.object(key, entry.size, entry.last_modified)?;
+                objects.push(Object { is_copy: None, archived, ..object });
             }
         }
         Ok(Page { objects, next })
@@ -255,11 +280,17 @@ impl Backend for S3 {
     async fn delete(&self, key: &str) -> Result<()> {
         let request = self.sdk().delete_object().bucket(&self.bucket.name).key(self.path(key));
         match request.send().await {
-            Err(error) if !refusal(&error).is_some_and(|refusal| refusal.is_missing_key()) => {
-                Err(self.failed(&format!("delete {key} in"), &error))
+            Ok(deleted) => {
+                self.keeps_deleted.store(deleted.delete_marker == Some(true), Relaxed);
+                Ok(())
             }
-            _ => Ok(()),
+            Err(error) if refusal(&error).is_some_and(|refusal| refusal.is_missing_key()) => Ok(()),
+            Err(error) => Err(self.failed(&format!("delete {key} in"), &error)),
         }
+    }
+
+    fn keeps_deleted(&self) -> bool {
+        self.keeps_deleted.load(Relaxed)
     }
 
     async fn is_empty(&self) -> Result<bool> {

@@ -23,6 +23,7 @@ const DEFAULT_REGION: &str = "us-east-1";
 
 pub struct Setup {
     pub config: Config,
+    pub endpoint: Option<String>,
     pub transport: Transport,
     /// None for anonymous access.
     pub keys: Option<Keys>,
@@ -84,11 +85,11 @@ impl Setup {
         if endpoint.is_some() {
             config = config.use_fips(false).use_dual_stack(false);
         }
-        config.set_endpoint_url(endpoint);
+        config.set_endpoint_url(endpoint.clone());
         if let Some(keys) = &keys {
             config = config.credentials_provider(keys.clone());
         }
-        Ok(Self { config: config.build(), transport, keys, region_is_guess })
+        Ok(Self { config: config.build(), endpoint, transport, keys, region_is_guess })
     }
 }
 

@@ -136,6 +136,34 @@ async fn a_refused_head_is_explained() {
 }
 
 #[tokio::test]
+async fn archived_objects_are_told_from_the_rest() {
+    let (server, proxy) = server_with("packs/cold", b"x");
+    server.archive("packs/");
+    server.put("packs/tiered", *b"x");
+    server.archive_unlisted("packs/tiered");
+    server.put("packs/warm", *b"x");
+    let store = client(&proxy.store());
+    let listed = store.list("packs/").await.unwrap();
+    assert_eq!(listed.iter().map(|it| it.archived).collect::<Vec<_>>(), [true, false, false]);
+    for (key, archived) in [("packs/cold", true), ("packs/tiered", true), ("packs/warm", false)] {
+        assert_eq!(store.stat(key).await.unwrap().unwrap().archived, archived);
+        let failure = store.get(key, 9).await.err().map(|error| error.kind);
+        assert_eq!(failure, archived.then_some(Kind::Archived));
+    }
+}
+
+#[tokio::test]
+async fn a_delete_marker_shows_that_nothing_was_freed() {
+    let (server, proxy) = server_with("packs/a", b"");
+    let store = client(&proxy.store());
+    store.delete("packs/a").await.unwrap();
+    assert!(!store.keeps_deleted());
+    server.keep_versions();
+    store.delete("packs/a").await.unwrap();
+    assert!(store.keeps_deleted());
+}
+
+#[tokio::test]
 async fn a_full_store_is_no_space() {
     let (_server, proxy) = server_with("packs/a", b"");
     proxy.inject(ALWAYS, Request::is_write, Fault::Refuse(507, "XMinioStorageFull"));

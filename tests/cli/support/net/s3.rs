@@ -38,10 +38,20 @@ struct State {
     objects: BTreeMap<String, (Bytes, SystemTime)>,
     /// Temporary access keys, and whether each has expired.
     sessions: HashMap<String, bool>,
+    /// The access key that may do everything, and its secret.
+    owner: (String, String),
+    archived: HashMap<String, Archive>,
+    versioned: bool,
     region: String,
     public: bool,
     page: usize,
     ahead: Duration,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Archive {
+    Glacier,
+    IntelligentTiering,
 }
 
 impl S3 {
@@ -57,6 +67,9 @@ impl S3 {
         let state = Handle(Arc::new(Mutex::new(State {
             objects: BTreeMap::new(),
             sessions: HashMap::new(),
+            owner: (ACCESS_KEY.into(), SECRET_KEY.into()),
+            archived: HashMap::new(),
+            versioned: false,
             region: REGION.into(),
             public: false,
             page: 1000,
@@ -103,6 +116,31 @@ impl S3 {
         self.state.0.lock().objects.remove(&format!("{PREFIX}{key}"));
     }
 
+    /// Accepts this pair in place of [`ACCESS_KEY`] and [`SECRET_KEY`].
+    pub fn set_keys(&self, access_key: &str, secret_key: &str) {
+        self.state.0.lock().owner = (access_key.into(), secret_key.into());
+    }
+
+    /// Moves the keys that now start with `prefix` to the class `GLACIER`.
+    pub fn archive(&self, prefix: &str) {
+        self.move_to(Archive::Glacier, prefix);
+    }
+
+    /// Moves them to an archive tier of Intelligent-Tiering, which listings do not show.
+    pub fn archive_unlisted(&self, prefix: &str) {
+        self.move_to(Archive::IntelligentTiering, prefix);
+    }
+
+    fn move_to(&self, archive: Archive, prefix: &str) {
+        let keys = self.keys().into_iter().filter(|key| key.starts_with(prefix));
+        self.state.0.lock().archived.extend(keys.map(|key| (format!("{PREFIX}{key}"), archive)));
+    }
+
+    /// Answers deletions with a delete marker, as a versioned bucket does.
+    pub fn keep_versions(&self) {
+        self.state.0.lock().versioned = true;
+    }
+
     /// Lets unsigned requests read and list.
     pub fn make_public(&self) {
         self.state.0.lock().public = true;
@@ -137,7 +175,16 @@ impl State {
     }
 
     fn put(&mut self, key: String, content: Vec<u8>) {
+        self.archived.remove(&key);
         self.objects.insert(key, (content.into(), self.now()));
+    }
+
+    fn storage_class(&self, key: &str) -> &'static str {
+        match self.archived.get(key) {
+            Some(Archive::Glacier) => "GLACIER",
+            Some(Archive::IntelligentTiering) => "INTELLIGENT_TIERING",
+            None => "STANDARD",
+        }
     }
 }
 
@@ -165,7 +212,11 @@ impl Handle {
 #[async_trait]
 impl S3Auth for Handle {
     async fn get_secret_key(&self, key: &str) -> S3Result<SecretKey> {
-        if [ACCESS_KEY, READ_ONLY_KEY].contains(&key) || self.0.lock().sessions.contains_key(key) {
+        let state = self.0.lock();
+        if key == state.owner.0 {
+            return Ok(state.owner.1.as_str().into());
+        }
+        if key == READ_ONLY_KEY || state.sessions.contains_key(key) {
             return Ok(SECRET_KEY.into());
         }
         Err(s3_error!(InvalidAccessKeyId))
@@ -181,7 +232,7 @@ impl S3Access for Handle {
         let allowed = match request.credentials().map(|it| it.access_key.as_str()) {
             None => reads && state.public,
             Some(READ_ONLY_KEY) => reads,
-            Some(ACCESS_KEY) => true,
+            Some(key) if key == state.owner.0 => true,
             Some(key) if state.sessions[key] => return Err(s3_error!(ExpiredToken)),
             Some(key) => token.is_some_and(|token| *token == format!("token-of-{key}")),
         };
@@ -217,6 +268,11 @@ impl s3s::S3 for Handle {
         request: S3Request<GetObjectInput>,
     ) -> S3Result<S3Response<GetObjectOutput>> {
         let (mut content, modified) = self.object(&request.input.key)?;
+        if self.0.lock().archived.contains_key(&request.input.key) {
+            let mut error = s3_error!(InvalidObjectState);
+            error.set_status_code(http::StatusCode::FORBIDDEN);
+            return Err(error);
+        }
         let (total, mut content_range) = (content.len(), None);
         if let Some(range) = request.input.range {
             let range = range.check(total as u64)?;
@@ -237,7 +293,11 @@ impl s3s::S3 for Handle {
         request: S3Request<HeadObjectInput>,
     ) -> S3Result<S3Response<HeadObjectOutput>> {
         let (content, modified) = self.object(&request.input.key)?;
+        let (state, key) = (self.0.lock(), &request.input.key);
+        let is_tiered = state.archived.get(key) == Some(&Archive::IntelligentTiering);
         Ok(S3Response::new(HeadObjectOutput {
+            storage_class: Some(StorageClass::from_static(state.storage_class(key))),
+            archive_status: is_tiered.then(|| ArchiveStatus::from_static("ARCHIVE_ACCESS")),
             content_length: Some(content.len() as i64),
             last_modified: Some(modified.into()),
             ..Default::default()
@@ -248,8 +308,10 @@ impl s3s::S3 for Handle {
         &self,
         request: S3Request<DeleteObjectInput>,
     ) -> S3Result<S3Response<DeleteObjectOutput>> {
-        self.0.lock().objects.remove(&request.input.key);
-        Ok(S3Response::new(DeleteObjectOutput::default()))
+        let mut state = self.0.lock();
+        state.objects.remove(&request.input.key);
+        let delete_marker = state.versioned.then_some(true);
+        Ok(S3Response::new(DeleteObjectOutput { delete_marker, ..Default::default() }))
     }
 
     async fn list_objects_v2(
@@ -263,6 +325,7 @@ impl s3s::S3 for Handle {
         let page = found.by_ref().take(state.page.min(max_keys.unwrap_or(1000) as usize));
         let contents = page.map(|(key, (content, modified))| Object {
             key: Some(key.clone()),
+            storage_class: Some(ObjectStorageClass::from_static(state.storage_class(key))),
             size: Some(content.len() as i64),
             last_modified: Some((*modified).into()),
             ..Default::default()
