@@ -104,6 +104,10 @@ impl Client {
         self.backend.identity()
     }
 
+    pub async fn check_spelling(&self) -> Result<()> {
+        self.backend.check_spelling().await
+    }
+
     async fn retried<T, F>(&self, attempt: impl FnMut() -> F) -> Result<T>
     where
         F: Future<Output = Result<T>>,
@@ -359,8 +363,8 @@ mod tests {
 
     /// The attempts made at a call that always fails, each after `takes`, and their total time.
     async fn attempts(error: Error, takes: Duration) -> (u64, Duration) {
-        let client =
-            Client::new(Arc::new(FolderBackend::new("unused".into())), Operation::seeded(1));
+        let op = Operation::seeded(1);
+        let client = Client::new(Arc::new(FolderBackend::new("unused".into(), op.runtime())), op);
         let start = Instant::now();
         let attempt = || async {
             tokio::time::sleep(takes).await;

@@ -189,7 +189,8 @@ async fn an_s3_server_honours_the_contract(
 #[tokio::test]
 async fn a_folder() {
     let parent = tempfile::tempdir().unwrap();
-    let folder = FolderBackend::new(parent.path().join("new/store"));
+    let folder =
+        FolderBackend::new(parent.path().join("new/store"), Operation::seeded(1).runtime());
     honours_the_contract(&Client::new(Arc::new(folder), Operation::seeded(1))).await;
 }
 

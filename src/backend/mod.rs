@@ -4,10 +4,12 @@
 //! writes, because some servers ignore them without saying so.
 
 mod client;
+mod config;
 #[cfg(test)]
 mod contract;
 mod folder;
 mod location;
+mod mistyped;
 mod s3;
 // The command line's tests use the rest of it.
 #[cfg(test)]
@@ -16,7 +18,6 @@ mod s3;
 pub mod servers;
 
 use std::ops::Range;
-use std::sync::Arc;
 use std::time::SystemTime;
 
 use async_trait::async_trait;
@@ -24,34 +25,10 @@ use bytes::Bytes;
 use futures::stream::BoxStream;
 
 pub use client::{Client, RangeReader};
-pub use location::Location;
+pub use config::{CredentialSource, S3Settings, StoreConfig};
+pub use location::{Addressing, Location};
 
 use crate::error::Result;
-use crate::runtime::Runtime;
-
-/// Everything that says which store to use and how to reach it.
-#[derive(Clone, Debug)]
-pub struct StoreConfig {
-    pub location: Location,
-    /// Leaves S3 requests unsigned.
-    pub anonymous: bool,
-}
-
-impl StoreConfig {
-    pub fn new(location: Location) -> Self {
-        Self { location, anonymous: false }
-    }
-
-    /// Sets up access to the store, without touching it.
-    pub async fn connect(&self, runtime: &Runtime) -> Result<Arc<dyn Backend>> {
-        Ok(match &self.location {
-            Location::Folder(root) => Arc::new(folder::FolderBackend::new(root.clone())),
-            Location::S3(bucket) => {
-                Arc::new(s3::S3::connect(bucket, self.anonymous, runtime).await?)
-            }
-        })
-    }
-}
 
 /// Whether `name` could be one side of a key's `/`. Listings leave out everything else.
 fn is_key_part(name: &str) -> bool {
@@ -124,6 +101,11 @@ pub trait Backend: Send + Sync {
     /// The store's address with nothing left to the working directory or the environment.
     fn identity(&self) -> String {
         self.location()
+    }
+
+    /// Fails if the address, where no store is yet, was probably meant to be another.
+    async fn check_spelling(&self) -> Result<()> {
+        Ok(())
     }
 
     /// The object, or as much of the non-empty `range` as it has, which may be nothing.

@@ -5,9 +5,11 @@ use std::path::PathBuf;
 use clap::Args;
 
 use super::values::{text_variable, variable};
-use crate::backend::{Location, StoreConfig};
+use crate::backend::{Addressing, CredentialSource, Location, S3Settings, StoreConfig};
 use crate::error::{Error, Result, Setting};
 use crate::store::StoreHandle;
+
+const KSERVE_CA_FOLDER: &str = "/etc/ssl/custom-certs";
 
 #[derive(Args)]
 pub struct StoreArgs {
@@ -40,10 +42,29 @@ impl StoreArgs {
     }
 
     pub fn handle(&self) -> Result<StoreHandle> {
+        self.handle_with(|_| Ok(()))
+    }
+
+    /// Also heeds the variables that KServe gives a storage initializer.
+    pub fn handle_for_kserve(&self) -> Result<StoreHandle> {
+        self.handle_with(apply_kserve_variables)
+    }
+
+    fn handle_with(&self, amend: fn(&mut S3Settings) -> Result<()>) -> Result<StoreHandle> {
         let (named, anonymous) = (self.named()?, self.no_sign_request);
         Ok(StoreHandle::lazy(move || {
-            let location = named.clone().map_or_else(default_store, Ok)?;
-            Ok(StoreConfig { anonymous, ..StoreConfig::new(location) })
+            let named = named.clone();
+            async move {
+                let location = named.map_or_else(default_store, Ok)?;
+                let mut config = StoreConfig::from_environment(location).await?;
+                if anonymous {
+                    config.s3.credentials = CredentialSource::Anonymous;
+                }
+                if matches!(config.location, Location::S3(_)) {
+                    amend(&mut config.s3)?;
+                }
+                Ok(config)
+            }
         }))
     }
 }
@@ -51,7 +72,46 @@ impl StoreArgs {
 /// A store that a command names besides its own, such as the target of `copy`. --no-sign-request
 /// does not apply to it: nobody writes to a bucket without credentials.
 pub fn other_store(location: Location) -> StoreHandle {
-    StoreHandle::new(StoreConfig::new(location))
+    StoreHandle::lazy(move || StoreConfig::from_environment(location.clone()))
+}
+
+/// KServe derives these from the annotations on a storage secret. Keys and the region come in AWS's
+/// own variables.
+fn apply_kserve_variables(settings: &mut S3Settings) -> Result<()> {
+    let has_url =
+        ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"].iter().any(|it| variable(it).is_some());
+    if let Some(host) = text_variable("S3_ENDPOINT")?.filter(|_| !has_url) {
+        let scheme = if switch("S3_USE_HTTPS")? == Some(false) { "http" } else { "https" };
+        let url = if host.contains("://") { host } else { format!("{scheme}://{host}") };
+        settings.endpoint = Some(url);
+    }
+    // The misspelling is KServe's.
+    if switch("S3_USER_VIRTUAL_BUCKET")? == Some(true) {
+        settings.addressing = Some(Addressing::Virtual);
+    }
+    settings.accelerate |= switch("S3_USE_ACCELERATE")? == Some(true);
+    if switch("awsAnonymousCredential")? == Some(true) {
+        settings.credentials = CredentialSource::Anonymous;
+    }
+    if variable("CA_BUNDLE_CONFIGMAP_NAME").is_some() && variable("AWS_CA_BUNDLE").is_none() {
+        let folder = variable("CA_BUNDLE_VOLUME_MOUNT_POINT").unwrap_or(KSERVE_CA_FOLDER.into());
+        settings.ca_bundle = Some(PathBuf::from(folder).join("cabundle.crt"));
+    }
+    if switch("S3_VERIFY_SSL")? == Some(false) {
+        tracing::warn!("S3_VERIFY_SSL is off, so the store's certificate is not checked");
+        settings.skip_verification = true;
+    }
+    Ok(())
+}
+
+fn switch(name: &str) -> Result<Option<bool>> {
+    match text_variable(name)?.map(|text| text.to_lowercase()).as_deref() {
+        None => Ok(None),
+        Some("1" | "true") => Ok(Some(true)),
+        Some("0" | "false") => Ok(Some(false)),
+        Some(_) => Err(Error::invalid(format!("{name} is neither true nor false"))
+            .adjust(Setting::Store, "set it to true, false, 1 or 0")),
+    }
 }
 
 fn default_folder() -> Option<PathBuf> {

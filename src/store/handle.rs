@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
+use futures::future::BoxFuture;
 use tokio::sync::OnceCell;
 
 use super::{Safety, Store};
@@ -11,7 +13,7 @@ use crate::error::{Error, Kind, Result, Setting};
 use crate::format::{keys, notes};
 use crate::runtime::Operation;
 
-type Configure = dyn Fn() -> Result<StoreConfig> + Send + Sync;
+type Configure = dyn Fn() -> BoxFuture<'static, Result<StoreConfig>> + Send + Sync;
 
 /// Keeps connections and credentials between operations, and nothing that was read from the store.
 /// A failure to connect is not remembered. It is cheap to clone.
@@ -23,13 +25,18 @@ pub struct StoreHandle {
 }
 
 impl StoreHandle {
+    #[cfg_attr(not(test), allow(dead_code, reason = "front ends configure lazily"))]
     pub fn new(config: StoreConfig) -> Self {
-        Self::lazy(move || Ok(config.clone()))
+        Self::lazy(move || std::future::ready(Ok(config.clone())))
     }
 
     /// Calls `configure` only if an operation turns out to need the store.
-    pub fn lazy(configure: impl Fn() -> Result<StoreConfig> + Send + Sync + 'static) -> Self {
-        Self { configure: Arc::new(configure), backend: Arc::default(), safety: Safety::default() }
+    pub fn lazy<F>(configure: impl Fn() -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<StoreConfig>> + Send + 'static,
+    {
+        let configure = Arc::new(move || configure().boxed());
+        Self { configure, backend: Arc::default(), safety: Safety::default() }
     }
 
     #[cfg(test)]
@@ -44,6 +51,10 @@ impl StoreHandle {
     pub async fn open(&self, op: &Operation) -> Result<Arc<Store>> {
         let client = self.client(op).await?;
         if !has_header(&client).await? {
+            if let Err(mistake) = client.check_spelling().await {
+                let cause = format!("there is no onggi store: {}", mistake.cause);
+                return Err(Error { kind: Kind::NotFound, cause, ..mistake });
+            }
             let cause = format!("there is no onggi store at {}", client.location());
             return Err(Error::new(Kind::NotFound, cause)
                 .adjust(Setting::Store, "check --store or ONGGI_STORE, or push to it first"));
@@ -56,7 +67,9 @@ impl StoreHandle {
         let client = self.client(op).await?;
         if !has_header(&client).await? {
             if client.is_empty().await? {
+                client.check_spelling().await?;
                 client.put(keys::HEADER, notes::encode_header().into()).await?;
+                tracing::info!("created a new store at {}", client.identity());
             } else if !has_header(&client).await? {
                 // Looked at twice because another push may have made the store meanwhile.
                 let cause = format!("{} is neither empty nor an onggi store", client.location());
@@ -87,7 +100,7 @@ impl StoreHandle {
     }
 
     async fn client(&self, op: &Operation) -> Result<Client> {
-        let connect = || async { (self.configure)()?.connect(op.runtime()).await };
+        let connect = || async { (self.configure)().await?.connect(op.runtime()) };
         Ok(Client::new(self.backend.get_or_try_init(connect).await?.clone(), op.clone()))
     }
 }

@@ -1,47 +1,58 @@
 //! A store in a folder. A key is a file, which appears whole and durable through a rename.
 
+mod durability;
+mod reader;
 #[cfg(test)]
 mod tests;
 
 use std::collections::HashSet;
-use std::fs::{self, File, Metadata, OpenOptions, Permissions};
+use std::fs::{self, Metadata, Permissions};
 use std::io::{self, ErrorKind, Write};
 use std::ops::Range;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use async_trait::async_trait;
-use bytes::Bytes;
 use futures::{StreamExt, stream};
 use parking_lot::Mutex;
 
+use self::durability::{close, is_lacking, sync, sync_parent};
+use self::reader::PieceReader;
+use super::mistyped::likely_mistake;
 use super::{Backend, Body, Download, Object, Page, is_key_part};
 use crate::error::{Error, IoContext, Kind, Result};
+use crate::runtime::{Runtime, ThreadPool};
 use crate::text::escaped;
 
 /// Where files are written before they get their key.
 const UNFINISHED: &str = ".onggi-tmp";
 const UNFINISHED_PREFIX: &str = "put-";
-const PIECE: u64 = 1 << 20;
 /// How often a listing is tried in the hope of a moment when the folder does not change.
 const SCANS: usize = 4;
 /// How long it may take to sync a written file and rename it.
 const LONGEST_COMMIT: Duration = Duration::from_secs(60);
 
-pub struct FolderBackend(Arc<StoreFiles>);
+pub struct FolderBackend {
+    files: Arc<StoreFiles>,
+    disk: ThreadPool,
+}
 
 /// The blocking half.
 struct StoreFiles {
     root: PathBuf,
     /// Folders whose own entries are known to be on disk.
     durable: Mutex<HashSet<PathBuf>>,
+    /// Set when that has been warned of.
+    lacks_sync: AtomicBool,
 }
 
 impl FolderBackend {
-    pub fn new(root: PathBuf) -> Self {
-        Self(Arc::new(StoreFiles { root, durable: Mutex::default() }))
+    pub fn new(root: PathBuf, runtime: &Runtime) -> Self {
+        let files = StoreFiles { root, durable: Mutex::default(), lacks_sync: false.into() };
+        Self { files: Arc::new(files), disk: runtime.disk().clone() }
     }
 
     async fn with<T: Send + 'static>(
@@ -49,47 +60,43 @@ impl FolderBackend {
         key: &str,
         work: impl FnOnce(&StoreFiles, &str) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (files, key) = (self.0.clone(), key.to_owned());
-        blocking(move || work(&files, &key)).await
+        let (files, key) = (self.files.clone(), key.to_owned());
+        self.disk.run(move || work(&files, &key)).await
     }
-}
-
-/// Not on the CPU pool: these calls wait for a disk or a file server, and many should wait at once.
-async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| match error.try_into_panic() {
-        Ok(panic) => std::panic::resume_unwind(panic),
-        Err(_) => Err(Error::new(Kind::Cancelled, "the run is ending")),
-    })
 }
 
 #[async_trait]
 impl Backend for FolderBackend {
     fn location(&self) -> String {
-        escaped(self.0.root.display())
+        escaped(self.files.root.display())
     }
 
     fn identity(&self) -> String {
-        let root = std::path::absolute(&self.0.root).unwrap_or_else(|_| self.0.root.clone());
+        let root =
+            std::path::absolute(&self.files.root).unwrap_or_else(|_| self.files.root.clone());
         escaped(root.components().collect::<PathBuf>().display())
+    }
+
+    async fn check_spelling(&self) -> Result<()> {
+        self.with("", |files, _| likely_mistake(&files.root).map_or(Ok(()), Err)).await
     }
 
     async fn get(&self, key: &str, range: Option<Range<u64>>) -> Result<Option<Download>> {
         // The first piece comes with the opening, and for most objects it is the only one.
         let opened = self.with(key, |files, key| {
-            let Some(mut reader) = Reader::open(files.root.join(key), range)? else {
+            let Some(mut reader) = PieceReader::open(files.root.join(key), range)? else {
                 return Ok(None);
             };
             let len = reader.unread.end.saturating_sub(reader.unread.start);
             Ok(Some((len, reader.piece()?, reader)))
         });
         let Some((len, first, reader)) = opened.await? else { return Ok(None) };
-        let rest = stream::try_unfold(reader, |mut reader| async {
+        let rest = stream::try_unfold((reader, self.disk.clone()), |(mut reader, disk)| async {
             if reader.unread.is_empty() {
                 return Ok(None);
             }
-            blocking(|| Ok(reader.piece()?.map(|piece| (piece, reader)))).await
+            let (piece, reader) = disk.run(|| (reader.piece(), reader)).await;
+            Ok(piece?.map(|piece| (piece, (reader, disk))))
         });
         Ok(Some(Download { len, body: stream::iter(first.map(Ok)).chain(rest).boxed() }))
     }
@@ -125,8 +132,10 @@ impl Backend for FolderBackend {
     async fn now(&self) -> Result<SystemTime> {
         self.with("", |files, _| {
             // A file server stamps files by its own clock. Someone who cannot write ages nothing.
-            let stamp = tempfile::tempfile_in(files.root.join(UNFINISHED))
-                .and_then(|file| file.metadata()?.modified());
+            let stamp = tempfile::Builder::new()
+                .prefix(UNFINISHED_PREFIX)
+                .tempfile_in(files.root.join(UNFINISHED))
+                .and_then(|file| file.as_file().metadata()?.modified());
             Ok(stamp.unwrap_or_else(|_| SystemTime::now()))
         })
         .await
@@ -160,17 +169,28 @@ impl StoreFiles {
             .tempfile_in(&unfinished)
             .at("write in", &self.root)?;
         body.0.iter().try_for_each(|part| file.as_file_mut().write_all(part)).at("write", &path)?;
-        file.as_file().sync_all().at("write", &path)?;
-        match file.persist(&path) {
-            Ok(_) => sync_parent(&path),
+        let (file, unfinished) = file.into_parts();
+        if !sync(&file).at("write", &path)? && !self.lacks_sync.swap(true, Relaxed) {
+            let root = escaped(self.root.display());
+            tracing::warn!("the filesystem of {root} cannot sync, so a crash may damage the store");
+        }
+        close(file).at("write", &path)?;
+        match unfinished.persist(&path).map_err(|failed| failed.error) {
+            Ok(()) => sync_parent(&path),
             // A collector with a short grace period took the file for a leftover.
-            Err(swept) if swept.error.kind() == ErrorKind::NotFound => Err(Error::new(
+            Err(error) if error.kind() == ErrorKind::NotFound => Err(Error::new(
                 Kind::Unavailable,
                 format!("{key} was removed while it was written"),
             )
             .hint("try again")
             .transient()),
-            Err(failed) => Err(Error::io("write", &path, &failed.error)),
+            Err(error) if is_lacking(&error) || error.kind() == ErrorKind::CrossesDevices => {
+                Err(Error::io("rename a file to", &path, &error).hint(
+                    "keep the whole store on one filesystem that can rename files; name a mounted \
+                     bucket by its s3:// address",
+                ))
+            }
+            Err(error) => Err(Error::io("write", &path, &error)),
         }
     }
 
@@ -253,44 +273,6 @@ impl StoreFiles {
     }
 }
 
-struct Reader {
-    path: PathBuf,
-    file: File,
-    unread: Range<u64>,
-}
-
-impl Reader {
-    fn open(path: PathBuf, range: Option<Range<u64>>) -> Result<Option<Self>> {
-        // Without the flag, a pipe under a key's name would block for ever.
-        let file = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(&path);
-        let Some(file) = found(file).at("read", &path)? else { return Ok(None) };
-        let metadata = file.metadata().at("read", &path)?;
-        let wanted = range.unwrap_or(0..u64::MAX);
-        let unread = wanted.start..wanted.end.min(metadata.len());
-        Ok(metadata.is_file().then_some(Self { path, file, unread }))
-    }
-
-    fn piece(&mut self) -> Result<Option<Bytes>> {
-        if self.unread.is_empty() {
-            return Ok(None);
-        }
-        let wanted = (self.unread.end - self.unread.start).min(PIECE) as usize;
-        let mut piece = Vec::with_capacity(wanted);
-        let read = rustix::io::retry_on_intr(|| {
-            let room = rustix::buffer::spare_capacity(&mut piece);
-            rustix::io::pread(&self.file, room, self.unread.start)
-        });
-        if read == Err(rustix::io::Errno::STALE) {
-            // Deleted by another client of the file server, which opening it again will show.
-            return read.map(|_| None).at("read", &self.path).map_err(Error::transient);
-        }
-        read.at("read", &self.path)?;
-        piece.truncate(wanted);
-        self.unread.start += piece.len() as u64;
-        Ok((!piece.is_empty()).then(|| piece.into()))
-    }
-}
-
 /// Unlike the modification time, no copying tool can set it.
 fn change_time(file: &Metadata) -> SystemTime {
     let seconds = u64::try_from(file.ctime()).unwrap_or(0);
@@ -316,13 +298,4 @@ fn names(folder: &Path, start: &str) -> Result<Vec<String>> {
 
 fn parent(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
-}
-
-fn sync_parent(path: &Path) -> Result<()> {
-    use ErrorKind::{InvalidInput, Unsupported};
-    match File::open(parent(path)).and_then(|folder| folder.sync_all()) {
-        // Some network filesystems cannot sync a folder, and commit each change to one anyway.
-        Err(error) if matches!(error.kind(), InvalidInput | Unsupported) => Ok(()),
-        result => result.at("sync", parent(path)),
-    }
 }

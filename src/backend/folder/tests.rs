@@ -1,9 +1,16 @@
+use std::fs::File;
+
+use super::reader::PIECE;
 use super::*;
+
+fn backend(root: PathBuf) -> FolderBackend {
+    FolderBackend::new(root, &Runtime::seeded(1))
+}
 
 #[tokio::test]
 async fn reading_an_absent_store_creates_nothing() {
     let parent = tempfile::tempdir().unwrap();
-    let store = FolderBackend::new(parent.path().join("store"));
+    let store = backend(parent.path().join("store"));
     assert!(store.get("packs/a", None).await.unwrap().is_none());
     assert!(store.list("packs/", None).await.unwrap().objects.is_empty());
     store.delete("packs/a").await.unwrap();
@@ -14,7 +21,7 @@ async fn reading_an_absent_store_creates_nothing() {
 #[tokio::test]
 async fn only_files_make_a_folder_taken() {
     let root = tempfile::tempdir().unwrap();
-    let store = FolderBackend::new(root.path().into());
+    let store = backend(root.path().into());
     store.put("leases/a", Body::default()).await.unwrap();
     store.delete("leases/a").await.unwrap();
     fs::create_dir(root.path().join("lost+found")).unwrap();
@@ -27,7 +34,7 @@ async fn only_files_make_a_folder_taken() {
 #[tokio::test]
 async fn what_is_not_ours_is_neither_listed_nor_read() {
     let root = tempfile::tempdir().unwrap();
-    let (store, packs) = (FolderBackend::new(root.path().into()), root.path().join("packs"));
+    let (store, packs) = (backend(root.path().into()), root.path().join("packs"));
     store.put("packs/ours", Body::default()).await.unwrap();
     for name in [".nfs0001", "Thumbs.db", "a copy"] {
         fs::write(packs.join(name), "").unwrap();
@@ -45,7 +52,7 @@ async fn what_is_not_ours_is_neither_listed_nor_read() {
 #[tokio::test]
 async fn a_file_restored_with_its_times_has_only_just_arrived() {
     let root = tempfile::tempdir().unwrap();
-    let store = FolderBackend::new(root.path().into());
+    let store = backend(root.path().into());
     store.put("packs/a", Body::default()).await.unwrap();
     let Object { modified: written, is_copy, .. } = store.stat("packs/a").await.unwrap().unwrap();
     assert_eq!(is_copy, Some(false));
@@ -59,8 +66,7 @@ async fn a_file_restored_with_its_times_has_only_just_arrived() {
 #[tokio::test]
 async fn a_sweep_takes_only_our_old_unfinished_files() {
     let root = tempfile::tempdir().unwrap();
-    let (store, unfinished) =
-        (FolderBackend::new(root.path().into()), root.path().join(UNFINISHED));
+    let (store, unfinished) = (backend(root.path().into()), root.path().join(UNFINISHED));
     store.put("packs/a", Body::default()).await.unwrap();
     let (now, hour) = (store.now().await.unwrap(), Duration::from_secs(3600));
     for (name, modified) in [("put-old", now - 2 * hour), ("put-new", now), ("x", now - 2 * hour)] {
@@ -75,7 +81,7 @@ async fn a_sweep_takes_only_our_old_unfinished_files() {
 #[tokio::test]
 async fn files_get_the_modes_of_any_new_file_and_are_read_in_pieces() {
     let root = tempfile::tempdir().unwrap();
-    let store = FolderBackend::new(root.path().into());
+    let store = backend(root.path().into());
     store.put("packs/a", vec![0; 2 * PIECE as usize + 1].into()).await.unwrap();
     let ordinary = File::create(root.path().join("ordinary")).unwrap().metadata().unwrap();
     assert_eq!(fs::metadata(root.path().join("packs/a")).unwrap().mode(), ordinary.mode());

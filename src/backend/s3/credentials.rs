@@ -1,86 +1,147 @@
-//! Credentials from the AWS chain, renewed before they expire and when the server says they have.
+//! Credentials, renewed before they expire and when the server refuses them.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use aws_config::{BehaviorVersion, Region};
 use aws_credential_types::Credentials;
 use aws_credential_types::provider::error::CredentialsError;
-use aws_credential_types::provider::{ProvideCredentials, SharedCredentialsProvider, future};
+use aws_credential_types::provider::{ProvideCredentials, future};
 use parking_lot::Mutex;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, timeout, timeout_at};
+use tokio_util::sync::CancellationToken;
 
 use super::failure;
+use super::transport::Transport;
 use crate::error::{Error, Kind, Result};
 
 /// Credentials are renewed this long before they expire, or halfway if they are short-lived.
 const MARGIN: Duration = Duration::from_secs(300);
 /// How long a failed renewal stands, so that a source in trouble is not asked by every request.
 const PAUSE: Duration = Duration::from_secs(1);
+/// How long a renewal may hold up requests for which the old credentials would still do.
+const BRIEF_WAIT: Duration = Duration::from_secs(2);
 /// Generous, because a `credential_process` may be asking a person.
 const SOURCE_TIMEOUT: Duration = Duration::from_secs(120);
 
-#[derive(Clone, Debug)]
-pub struct Keys(Arc<Shared>);
-
 #[derive(Debug)]
-struct Shared {
-    chain: SharedCredentialsProvider,
-    held: Mutex<Option<Held>>,
-    /// Locked while renewing, and holding the last failure.
-    renewal: tokio::sync::Mutex<Option<(Instant, Error)>>,
+pub enum Provider {
+    Fixed(Credentials),
+    Chain { region: Region, transport: Transport },
 }
 
 #[derive(Clone, Debug)]
+pub struct CredentialCache {
+    provider: Arc<Provider>,
+    state: Arc<Mutex<CacheState>>,
+}
+
+#[derive(Debug, Default)]
+struct CacheState {
+    held: Option<Held>,
+    renewal: Option<Renewal>,
+    /// Of the latest renewal.
+    failure: Option<(Instant, Error)>,
+}
+
+#[derive(Debug)]
 struct Held {
     credentials: Credentials,
     renew_at: Option<Instant>,
+    /// By the server, whatever their expiry says.
+    refused: bool,
 }
 
-impl Keys {
-    pub fn new(chain: SharedCredentialsProvider) -> Self {
-        Self(Arc::new(Shared { chain, held: Mutex::default(), renewal: Default::default() }))
+#[derive(Clone, Debug)]
+struct Renewal {
+    began: Instant,
+    ended: CancellationToken,
+}
+
+impl Held {
+    fn is_unexpired(&self) -> bool {
+        self.credentials.expiry().is_none_or(|expiry| expiry > SystemTime::now())
+    }
+}
+
+impl CredentialCache {
+    pub fn new(provider: Provider) -> Self {
+        Self { provider: Arc::new(provider), state: Arc::default() }
     }
 
-    /// Has the next request renew the credentials, and says whether they are of a kind that can be.
-    pub fn expire(&self) -> bool {
-        let mut held = self.0.held.lock();
-        let renew_at = held.as_mut().and_then(|held| held.renew_at.as_mut());
-        renew_at.map(|renew_at| *renew_at = Instant::now()).is_some()
-    }
-
-    fn fresh(&self) -> Option<Credentials> {
-        let held = self.0.held.lock().clone()?;
-        held.renew_at.is_none_or(|at| Instant::now() < at).then_some(held.credentials)
+    /// Has the next request ask the source again, since even lasting keys are rotated in their
+    /// file. Says whether the credentials are temporary, so that new ones can be expected.
+    pub fn refused(&self) -> bool {
+        self.state.lock().held.as_mut().is_some_and(|held| {
+            held.refused = true;
+            held.credentials.expiry().is_some()
+        })
     }
 
     async fn current(&self) -> Result<Credentials> {
-        if let Some(credentials) = self.fresh() {
-            return Ok(credentials);
-        }
-        let mut failed = self.0.renewal.lock().await;
-        if let Some(credentials) = self.fresh() {
-            return Ok(credentials);
-        }
-        let error = match &*failed {
-            Some((at, error)) if at.elapsed() < PAUSE => error.clone(),
-            _ => match self.renew().await {
-                Ok(credentials) => return Ok(credentials),
-                Err(error) => failed.insert((Instant::now(), error)).1.clone(),
-            },
+        let (renewal, deadline) = {
+            let mut state = self.state.lock();
+            let usable = state.held.as_ref().filter(|held| !held.refused);
+            let is_fresh =
+                usable.is_some_and(|it| it.renew_at.is_none_or(|at| Instant::now() < at));
+            let will_do = usable.is_some_and(Held::is_unexpired);
+            if is_fresh || state.failure.as_ref().is_some_and(|(at, _)| at.elapsed() < PAUSE) {
+                return state.best();
+            }
+            let renewal = state.renewal.get_or_insert_with(|| self.start_renewal()).clone();
+            let wait = if state.failure.is_none() { BRIEF_WAIT } else { Duration::ZERO };
+            (renewal.ended, will_do.then_some(renewal.began + wait))
         };
-        // A source that worked before is worth waiting for.
-        match self.0.held.lock().clone() {
-            Some(old) if old.credentials.expiry() > Some(SystemTime::now()) => Ok(old.credentials),
-            Some(_) => Err(Error { kind: Kind::Unavailable, ..error }.transient()),
-            None => Err(error),
+        match deadline {
+            Some(deadline) => drop(timeout_at(deadline, renewal.cancelled()).await),
+            None => renewal.cancelled().await,
         }
+        self.state.lock().best()
     }
 
-    async fn renew(&self) -> Result<Credentials> {
-        let credentials = timeout(SOURCE_TIMEOUT, self.0.chain.provide_credentials())
-            .await
-            .unwrap_or_else(|_| Err(CredentialsError::provider_timed_out(SOURCE_TIMEOUT)))
-            .map_err(|error| failure::no_credentials(&error))?;
+    /// A task of its own, because it serves every operation, and any of them may be cancelled.
+    fn start_renewal(&self) -> Renewal {
+        let renewal = Renewal { began: Instant::now(), ended: CancellationToken::new() };
+        let (cache, ending) = (self.clone(), renewal.ended.clone().drop_guard());
+        tokio::spawn(async move {
+            let outcome = cache.provider.fetch().await;
+            let mut state = cache.state.lock();
+            match outcome {
+                Ok(held) => (state.held, state.failure) = (Some(held), None),
+                Err(error) => state.failure = Some((Instant::now(), error)),
+            }
+            state.renewal = None;
+            drop(ending);
+        });
+        renewal
+    }
+}
+
+impl CacheState {
+    fn best(&self) -> Result<Credentials> {
+        match (&self.held, self.failure.as_ref().map(|(_, error)| error.clone())) {
+            // A source that worked before is worth waiting for.
+            (Some(held), Some(error)) if !held.is_unexpired() => {
+                Err(Error { kind: Kind::Unavailable, ..error }.transient())
+            }
+            (Some(held), _) => Ok(held.credentials.clone()),
+            (None, Some(error)) => Err(error),
+            (None, None) => Err(Error::new(Kind::Cancelled, "the run is ending")),
+        }
+    }
+}
+
+impl Provider {
+    async fn fetch(&self) -> Result<Held> {
+        let credentials = match self {
+            Self::Fixed(credentials) => credentials.clone(),
+            Self::Chain { region, transport } => {
+                timeout(SOURCE_TIMEOUT, ask_chain(region, transport))
+                    .await
+                    .unwrap_or_else(|_| Err(CredentialsError::provider_timed_out(SOURCE_TIMEOUT)))
+                    .map_err(|error| failure::no_credentials(&error, transport.take_status()))?
+            }
+        };
         let token = credentials.session_token().unwrap_or_default();
         // The SDK panics on what cannot go into a header, and would print it.
         if !credentials.access_key_id().bytes().chain(token.bytes()).all(|b| b.is_ascii_graphic()) {
@@ -94,12 +155,22 @@ impl Keys {
             let life = expiry.duration_since(SystemTime::now()).unwrap_or_default();
             Instant::now().checked_add((life - MARGIN.min(life / 2)).max(PAUSE))
         });
-        *self.0.held.lock() = Some(Held { credentials: credentials.clone(), renew_at });
-        Ok(credentials)
+        Ok(Held { credentials, renew_at, refused: false })
     }
 }
 
-impl ProvideCredentials for Keys {
+/// The chain is built anew each time, because it reads the profile's files only once.
+async fn ask_chain(
+    region: &Region,
+    transport: &Transport,
+) -> Result<Credentials, CredentialsError> {
+    let loader = aws_config::defaults(BehaviorVersion::latest());
+    let shared = loader.region(region.clone()).http_client(transport.clone()).load().await;
+    let chain = shared.credentials_provider().ok_or_else(CredentialsError::not_loaded_no_source)?;
+    chain.provide_credentials().await
+}
+
+impl ProvideCredentials for CredentialCache {
     fn provide_credentials<'a>(&'a self) -> future::ProvideCredentials<'a>
     where
         Self: 'a,

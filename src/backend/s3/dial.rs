@@ -2,10 +2,9 @@
 
 use std::io::{self, IoSlice};
 use std::os::fd::{AsRawFd, RawFd};
-use std::path::PathBuf;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll};
 
 use aws_smithy_runtime_api::box_error::BoxError;
@@ -16,28 +15,30 @@ use hyper_util::client::legacy::connect::{Connected, Connection, HttpConnector};
 use hyper_util::client::proxy::matcher::Intercept;
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
-use rustls::{ClientConfig, RootCertStore};
-use rustls_pki_types::pem::PemObject;
-use rustls_pki_types::{CertificateDer, ServerName};
+use rustls_pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio_rustls::TlsConnector;
 use tower::{Service, service_fn};
 
-use crate::error::{Error, Kind, Result};
-use crate::text::escaped;
+use super::tls::TlsSetup;
+use crate::error::{Error, Result, Setting};
 
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Dialer {
-    /// Made on first use: reading the machine's roots takes as long as a small download.
-    tls: Arc<OnceLock<Result<TlsConnector>>>,
+    tls: Arc<TlsSetup>,
 }
 
 impl Dialer {
+    pub fn new(tls: TlsSetup) -> Self {
+        Self { tls: Arc::new(tls) }
+    }
+
     pub async fn dial(self, target: Uri, proxy: Option<Intercept>) -> Result<Wire, BoxError> {
         let Some(proxy) = proxy else { return self.direct(target).await };
         if !matches!(proxy.uri().scheme_str(), Some("http" | "https")) {
-            let error = Error::invalid("SOCKS proxies are not supported")
-                .hint("name an HTTP proxy in HTTPS_PROXY, or list the store in NO_PROXY");
+            let error = Error::invalid("SOCKS proxies are not supported").adjust(
+                Setting::Store,
+                "name an HTTP proxy in HTTPS_PROXY, or list the store in NO_PROXY",
+            );
             return Err(error.into());
         }
         if !is_https(&target) {
@@ -59,17 +60,21 @@ impl Dialer {
         tcp.enforce_http(false);
         tcp.set_nodelay(true);
         let socket = tcp.call(target.clone()).await?.into_inner();
-        let gauge = Gauge { socket: Mutex::new(Some(socket.as_raw_fd())), written: 0.into() };
-        let wire = Wire::new(Box::new(socket), Arc::new(gauge));
+        let progress =
+            SocketProgress { socket: Mutex::new(Some(socket.as_raw_fd())), written: 0.into() };
+        let wire = Wire::new(Box::new(socket), Arc::new(progress));
         if is_https(&target) { self.secure(wire, &target).await } else { Ok(wire) }
     }
 
     async fn secure(&self, wire: Wire, target: &Uri) -> Result<Wire, BoxError> {
-        let tls = self.tls.get_or_init(tls_connector).clone()?;
+        let tls = self.tls.connector().await?;
         let host = target.host().unwrap_or_default().trim_matches(['[', ']']);
-        let gauge = wire.gauge.0.clone();
-        let secured = tls.connect(ServerName::try_from(host.to_owned())?, wire).await?;
-        Ok(Wire { innermost: false, ..Wire::new(Box::new(secured), gauge) })
+        let progress = wire.progress.0.clone();
+        let secured = tls.connect(ServerName::try_from(host.to_owned())?, wire).await;
+        if secured.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::InvalidData) {
+            self.tls.reload().await;
+        }
+        Ok(Wire { innermost: false, ..Wire::new(Box::new(secured?), progress) })
     }
 }
 
@@ -77,47 +82,14 @@ pub fn is_https(uri: &Uri) -> bool {
     uri.scheme_str() == Some("https")
 }
 
-/// Trusts the machine's roots, and those in `AWS_CA_BUNDLE` as well.
-fn tls_connector() -> Result<TlsConnector> {
-    let mut roots = RootCertStore::empty();
-    if let Some(bundle) = std::env::var_os("AWS_CA_BUNDLE").filter(|path| !path.is_empty()) {
-        let bundle = PathBuf::from(bundle);
-        let unusable = |reason: String| {
-            Error::invalid(format!("AWS_CA_BUNDLE names {}, {reason}", escaped(bundle.display())))
-                .hint("name a readable file of PEM certificates")
-        };
-        let pem = std::fs::read(&bundle)
-            .map_err(|error| unusable(format!("which cannot be read: {}", error.kind())))?;
-        roots.add_parsable_certificates(CertificateDer::pem_slice_iter(&pem).flatten());
-        if roots.is_empty() {
-            return Err(unusable("which holds no certificate".into()));
-        }
-    }
-    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    if roots.is_empty() {
-        return Err(Error::new(
-            Kind::Unavailable,
-            "this machine has no root certificates for HTTPS",
-        )
-        .hint("install ca-certificates, or name a file of them in AWS_CA_BUNDLE"));
-    }
-    let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
-    let config = ClientConfig::builder_with_provider(provider)
-        .with_safe_default_protocol_versions()
-        .map_err(|error| Error::new(Kind::Unavailable, format!("cannot set up TLS: {error}")))?
-        .with_root_certificates(roots)
-        .with_no_client_auth();
-    Ok(Arc::new(config).into())
-}
-
 /// A view of a socket from outside the task that drives it.
-pub struct Gauge {
+pub struct SocketProgress {
     /// Emptied before the socket closes.
     socket: Mutex<Option<RawFd>>,
     written: AtomicU64,
 }
 
-impl Gauge {
+impl SocketProgress {
     /// Bytes that the other end has acknowledged, and bytes still in the kernel. Counting writes
     /// alone would not do: on a slow link the kernel's buffer takes minutes to drain.
     pub fn sent_and_queued(&self) -> (u64, u64) {
@@ -139,9 +111,9 @@ impl Gauge {
     }
 }
 
-struct Attached(Arc<Gauge>);
+struct ProgressGuard(Arc<SocketProgress>);
 
-impl Drop for Attached {
+impl Drop for ProgressGuard {
     fn drop(&mut self) {
         *self.0.socket.lock() = None;
     }
@@ -154,7 +126,7 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 /// A connection, or a layer of TLS on one.
 pub struct Wire {
     /// Declared before `io`, so that it is dropped first.
-    gauge: Attached,
+    progress: ProgressGuard,
     io: Box<dyn Io>,
     /// Whether `io` is the socket itself.
     innermost: bool,
@@ -163,14 +135,14 @@ pub struct Wire {
 }
 
 impl Wire {
-    fn new(io: Box<dyn Io>, gauge: Arc<Gauge>) -> Self {
-        Self { gauge: Attached(gauge), io, innermost: true, forwarded: false }
+    fn new(io: Box<dyn Io>, progress: Arc<SocketProgress>) -> Self {
+        Self { progress: ProgressGuard(progress), io, innermost: true, forwarded: false }
     }
 }
 
 impl Connection for Wire {
     fn connected(&self) -> Connected {
-        Connected::new().proxy(self.forwarded).extra(self.gauge.0.clone())
+        Connected::new().proxy(self.forwarded).extra(self.progress.0.clone())
     }
 }
 
@@ -200,7 +172,7 @@ impl AsyncWrite for Wire {
     ) -> Poll<io::Result<usize>> {
         let outcome = Pin::new(&mut self.io).poll_write_vectored(cx, parts);
         if let (true, Poll::Ready(Ok(written))) = (self.innermost, &outcome) {
-            self.gauge.0.written.fetch_add(*written as u64, Relaxed);
+            self.progress.0.written.fetch_add(*written as u64, Relaxed);
         }
         outcome
     }

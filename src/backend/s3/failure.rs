@@ -1,19 +1,20 @@
-//! Turning what the network, the SDK and the server report into one sentence with a way out.
+//! Turning what the network and the SDK report into one sentence with a way out.
 
 use std::error::Error as StdError;
 use std::io;
 
 use aws_credential_types::provider::error::CredentialsError;
-use aws_smithy_runtime_api::client::orchestrator::HttpResponse;
+use aws_smithy_types::error::ErrorMetadata;
 use rustls::CertificateError;
 
-use crate::backend::location::is_region;
-use crate::error::{Error, Kind};
+use super::environment::profile_name;
+use super::refusal::is_throttling;
+use crate::error::{Error, Kind, Setting};
 use crate::text::escaped;
 
 type Cause = dyn StdError + 'static;
 
-const CHECK_NETWORK: &str = "check the server and the network, then try again";
+pub const CHECK_NETWORK: &str = "check the server and the network, then try again";
 const CHECK_ENDPOINT: &str = "check the endpoint, and that the server is running";
 
 /// `error` and everything under it, including what an `io::Error` wraps.
@@ -29,10 +30,10 @@ fn find<T: StdError + 'static>(error: &Cause) -> Option<&T> {
 }
 
 /// Text from elsewhere, made fit for the middle of a sentence.
-fn quoted(text: &str) -> String {
+pub fn quoted(text: &str) -> String {
     let line = text.trim().lines().next().unwrap_or_default();
     let line = line.split(" (os error").next().unwrap_or_default().trim_end_matches('.');
-    escaped(line.chars().take(200).collect::<String>())
+    escaped(line.chars().take(500).collect::<String>())
 }
 
 fn root_cause(error: &Cause) -> String {
@@ -65,10 +66,14 @@ pub fn connecting(server: &str, error: &Cause) -> Error {
     }
     let failed = |reason: &str| format!("cannot connect to {server}: {reason}");
     let (reason, hint) = match find::<rustls::Error>(error) {
-        Some(rustls::Error::InvalidCertificate(CertificateError::UnknownIssuer)) => (
-            "its certificate is signed by an unknown authority".into(),
-            "name a file with that authority's certificate in AWS_CA_BUNDLE",
-        ),
+        Some(rustls::Error::InvalidCertificate(CertificateError::UnknownIssuer)) => {
+            let cause = failed("its certificate is signed by an unknown authority");
+            return Error::new(Kind::Unavailable, cause).adjust(
+                Setting::Store,
+                "name a file with that authority's certificate, or the server's own, in \
+                 AWS_CA_BUNDLE",
+            );
+        }
         Some(rustls::Error::InvalidCertificate(problem)) => (
             format!("its certificate is not valid: {}", quoted(&problem.to_string())),
             "check the endpoint's name, the certificate and this machine's clock",
@@ -81,26 +86,38 @@ pub fn connecting(server: &str, error: &Cause) -> Error {
     Error::new(Kind::Unavailable, failed(&reason)).hint(hint)
 }
 
-pub fn no_credentials(error: &CredentialsError) -> Error {
+/// `status` is that of the last answer from a source, which the SDK's errors do not carry.
+pub fn no_credentials(error: &CredentialsError, status: Option<u16>) -> Error {
     if matches!(error, CredentialsError::CredentialsNotLoaded(_)) {
-        let profile = std::env::var("AWS_PROFILE").map(|name| format!(" for the profile {name}"));
+        let profile = profile_name().map(|name| format!(" for the profile {name}"));
         let cause =
             format!("no AWS credentials were found{}", escaped(profile.unwrap_or_default()));
-        return Error::new(Kind::Denied, cause).hint(
+        return Error::new(Kind::Denied, cause).adjust(
+            Setting::Credentials,
             "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or AWS_PROFILE, or use \
              --no-sign-request for a public bucket",
         );
     }
-    let (kind, reason) = match find::<Error>(error) {
-        Some(network) => (network.kind, network.cause.clone()),
-        None => (Kind::Denied, source_failure(error)),
+    let code = find::<ErrorMetadata>(error).and_then(ErrorMetadata::code).unwrap_or_default();
+    let is_busy = |status: &u16| {
+        matches!(status, 429 | 500..) || is_throttling(code) || code == "IDPCommunicationError"
     };
-    Error::new(kind, format!("cannot get AWS credentials: {reason}"))
-        .hint("check the profile, token file or endpoint that the AWS_* variables name")
+    let timed_out = matches!(error, CredentialsError::ProviderTimedOut(_))
+        || find::<tokio::time::error::Elapsed>(error).is_some();
+    let reason = match (ours(error), status.filter(is_busy)) {
+        (Some(network), _) => network,
+        _ if timed_out => Error::new(Kind::Unavailable, "their source does not answer"),
+        (_, Some(status)) => passing(format!("their source is busy or in trouble ({status})")),
+        _ => Error::new(Kind::Denied, source_failure(error)),
+    };
+    reason.about("cannot get AWS credentials").adjust(
+        Setting::Credentials,
+        "check the profile, token file or endpoint that the AWS_* variables name",
+    )
 }
 
 fn source_failure(error: &Cause) -> String {
-    if let Some(answer) = find::<aws_smithy_types::error::ErrorMetadata>(error) {
+    if let Some(answer) = find::<ErrorMetadata>(error) {
         return quoted(answer.code().unwrap_or("the request was refused"));
     }
     // Providers append the raw output of their source, which may hold keys.
@@ -116,161 +133,5 @@ pub fn ours(error: &Cause) -> Option<Error> {
 
 pub fn unsent(location: &str, error: &Cause) -> Error {
     Error::invalid(format!("cannot make a request to {location}: {}", root_cause(error)))
-        .hint("check the store's address and the AWS_* variables")
-}
-
-/// What a server said when it turned a request down.
-pub struct Refusal {
-    pub status: u16,
-    pub code: String,
-    message: String,
-    /// Where the server says the bucket is.
-    pub region: Option<String>,
-}
-
-/// What was asked, for the message.
-pub struct Asked<'a> {
-    /// Completes "cannot …".
-    pub action: String,
-    pub bucket: &'a str,
-    pub region: &'a str,
-    pub anonymous: bool,
-}
-
-impl Refusal {
-    pub fn new(response: &HttpResponse, code: Option<&str>, message: Option<&str>) -> Self {
-        let body = String::from_utf8_lossy(response.body().bytes().unwrap_or_default());
-        let in_body = || Some(body.split_once("<Region>")?.1.split_once('<')?.0);
-        let region = response.headers().get("x-amz-bucket-region").or_else(in_body);
-        Self {
-            status: response.status().as_u16(),
-            code: quoted(code.unwrap_or_default()),
-            message: quoted(message.unwrap_or_default()),
-            region: region.filter(|region| is_region(region)).map(str::to_owned),
-        }
-    }
-
-    pub fn is_wrong_checksum(&self) -> bool {
-        matches!(&*self.code, "BadDigest" | "InvalidDigest" | "XAmzContentChecksumMismatch")
-    }
-
-    pub fn is_missing_key(&self) -> bool {
-        self.status == 404 && self.code == "NoSuchKey"
-    }
-
-    pub fn is_expired(&self) -> bool {
-        matches!(&*self.code, "ExpiredToken" | "TokenRefreshRequired")
-    }
-
-    pub fn is_unknown_key(&self) -> bool {
-        matches!(&*self.code, "InvalidToken" | "InvalidTokenId" | "InvalidAccessKeyId")
-    }
-
-    pub fn is_wrong_region(&self, ours: &str) -> bool {
-        let elsewhere = self.region.as_deref().is_some_and(|region| region != ours);
-        matches!(&*self.code, "PermanentRedirect" | "InvalidRegion")
-            || (self.code == "AuthorizationHeaderMalformed" && self.region.is_none())
-            || (elsewhere && matches!(self.status, 301 | 307 | 400))
-    }
-
-    pub fn explain(&self, asked: &Asked) -> Error {
-        let Asked { action, bucket, region, anonymous } = asked;
-        let said = format!("{} {}", self.status, self.code).trim_end().to_owned();
-        let failed = |kind, reason: &str, hint: &str| {
-            Error::new(kind, format!("cannot {action}: {reason} ({said})")).hint(hint)
-        };
-        let message = self.message.to_lowercase();
-        let secret = "check AWS_SECRET_ACCESS_KEY, also for a space or a line end";
-        let space = "free some space or raise the bucket's quota";
-        match (self.status, &*self.code) {
-            (_, "NoSuchBucket") => failed(
-                Kind::NotFound,
-                &format!("the bucket {bucket} does not exist"),
-                "create it, or check its name and the endpoint",
-            ),
-            (_, "InvalidObjectState") => failed(
-                Kind::Archived,
-                "it was moved to an archive storage class",
-                "restore it or push the same files again, and keep lifecycle rules from archiving \
-                 the store",
-            ),
-            _ if self.is_wrong_region(region) => failed(
-                Kind::Denied,
-                &format!("{region} is the wrong region"),
-                &format!(
-                    "add region={} to the store, or set AWS_REGION",
-                    self.region.as_deref().unwrap_or("NAME")
-                ),
-            ),
-            (_, "SignatureDoesNotMatch") => failed(Kind::Denied, "the secret key is wrong", secret),
-            // Garage has one code for every refusal.
-            (403, _) if message.contains("invalid signature") => {
-                failed(Kind::Denied, "the secret key is wrong", secret)
-            }
-            (_, code) if code == "InvalidAccessKeyId" || message.contains("no such key:") => {
-                failed(
-                    Kind::Denied,
-                    "the server does not know the access key",
-                    "check AWS_ACCESS_KEY_ID and the endpoint",
-                )
-            }
-            _ if self.is_expired() || self.is_unknown_key() => failed(
-                Kind::Denied,
-                "the session token has expired or is not valid",
-                "renew the credentials",
-            ),
-            (_, "RequestTimeTooSkewed") => failed(
-                Kind::Denied,
-                "this machine's clock is too far from the server's",
-                "set the clock",
-            ),
-            (407, _) => failed(
-                Kind::Denied,
-                "the proxy wants a login",
-                "put user:password@ into HTTP_PROXY, or list the store in NO_PROXY",
-            ),
-            (405 | 501, _) => failed(
-                Kind::Denied,
-                "the server does not allow that",
-                "check that the endpoint is an S3 server, and not a read-only one",
-            ),
-            (507, _) => failed(Kind::NoSpace, "the store is full", space),
-            (_, code) if code.contains("Quota") || message.contains("quota") => {
-                failed(Kind::NoSpace, "the store is full", space)
-            }
-            (401 | 403, _) if *anonymous => failed(
-                Kind::Denied,
-                "access is denied without credentials",
-                "drop --no-sign-request, or make the bucket public and listable",
-            ),
-            (401 | 403, _) => failed(
-                Kind::Denied,
-                "access is denied",
-                "check the credentials and what the bucket's policy allows them",
-            ),
-            (_, code) if self.is_wrong_checksum() || code == "IncompleteBody" => {
-                failed(Kind::Unavailable, "the upload was damaged on its way", CHECK_NETWORK)
-                    .transient()
-            }
-            (429, _) | (_, "SlowDown") => failed(
-                Kind::Unavailable,
-                "the server asks for fewer requests",
-                "try again later, or with fewer --workers",
-            )
-            .transient(),
-            (408 | 500 | 502..=599, _) | (_, "RequestTimeout" | "OperationAborted") => {
-                failed(Kind::Unavailable, "the server is in trouble", CHECK_NETWORK).transient()
-            }
-            (_, "") => failed(
-                Kind::Unavailable,
-                "the answer is not from an S3 server",
-                "check the endpoint's port, and whether it needs insecure=1",
-            ),
-            _ => failed(
-                Kind::Unavailable,
-                &format!("the server says \"{}\"", self.message),
-                "check the store's address and the server's log",
-            ),
-        }
-    }
+        .adjust(Setting::Store, "check the store's address and the AWS_* variables")
 }

@@ -4,19 +4,24 @@
 mod credentials;
 mod dial;
 mod download;
+mod environment;
 mod failure;
 mod integrity;
+mod proxies;
+mod recovery;
+mod refusal;
+mod retry_window;
 mod setup;
 mod stall;
 #[cfg(test)]
 pub mod tests;
+mod tls;
 mod transport;
 
 use std::convert::Infallible;
 use std::ops::Range;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 use aws_sdk_s3::config::Region;
@@ -24,17 +29,20 @@ use aws_sdk_s3::error::{ProvideErrorMetadata, SdkError};
 use aws_sdk_s3::operation::list_objects_v2::ListObjectsV2Output;
 use aws_sdk_s3::operation::put_object::PutObjectError;
 use aws_sdk_s3::primitives::{ByteStream, DateTime};
+use aws_sdk_s3::types::RequestPayer;
 use http_body::Frame;
 use http_body_util::StreamBody;
 use parking_lot::Mutex;
 
-use self::credentials::Keys;
-use self::failure::{Asked, Refusal};
+use self::credentials::CredentialCache;
 use self::integrity::Integrity;
-use self::setup::Setup;
+pub use self::proxies::Proxies;
+use self::refusal::Refusal;
+use self::retry_window::RetryWindow;
+use self::setup::SdkSetup;
 use self::transport::Transport;
 use super::location::Bucket;
-use super::{Backend, Body, Download, Object, Page, is_key_part};
+use super::{Backend, Body, Download, Object, Page, S3Settings, is_key_part};
 use crate::error::{Error, Kind, Result};
 use crate::runtime::Runtime;
 
@@ -44,44 +52,42 @@ const PAGE: i32 = 1000;
 const SKEW_PATIENCE: Duration = Duration::from_secs(3);
 
 pub struct S3 {
+    /// As users named it.
     bucket: Bucket,
-    /// The bucket's own, or else the one from the settings.
-    endpoint: Option<String>,
+    /// With the endpoint, region and addressing that the settings add.
+    resolved: Bucket,
     /// Replaced when the server corrects a guessed region.
     sdk: Mutex<aws_sdk_s3::Client>,
-    /// The guessed region, if it is one.
+    /// The guessed region, if nobody named one.
     guess: Option<Region>,
     transport: Transport,
-    keys: Option<Keys>,
-    /// When the server first complained about our clock.
-    skewed: OnceLock<Instant>,
+    credentials: Option<CredentialCache>,
+    clock_skew: RetryWindow,
     checks_crc32c: AtomicBool,
     keeps_deleted: AtomicBool,
     runtime: Runtime,
 }
 
 impl S3 {
-    pub async fn connect(bucket: &Bucket, anonymous: bool, runtime: &Runtime) -> Result<Self> {
-        Ok(Self::new(bucket, setup::from_environment(bucket, anonymous).await?, runtime))
+    pub fn new(bucket: &Bucket, settings: &S3Settings, runtime: &Runtime) -> Result<Self> {
+        let SdkSetup { config, resolved, transport, credentials } =
+            SdkSetup::new(bucket, settings, runtime.disk())?;
+        Ok(Self {
+            bucket: bucket.clone(),
+            guess: config.region().filter(|_| resolved.region.is_none()).cloned(),
+            resolved,
+            sdk: Mutex::new(aws_sdk_s3::Client::from_conf(config)),
+            transport,
+            credentials,
+            clock_skew: RetryWindow::new(SKEW_PATIENCE),
+            checks_crc32c: false.into(),
+            keeps_deleted: false.into(),
+            runtime: runtime.clone(),
+        })
     }
 
-    fn new(bucket: &Bucket, setup: Setup, runtime: &Runtime) -> Self {
-        let Setup { config, endpoint, transport, keys, region_is_guess } = setup;
-        let guess = config.region().filter(|_| region_is_guess).cloned();
-        let sdk = Mutex::new(aws_sdk_s3::Client::from_conf(config));
-        let (skewed, checks_crc32c, keeps_deleted) = Default::default();
-        Self {
-            bucket: bucket.clone(),
-            endpoint,
-            sdk,
-            guess,
-            transport,
-            keys,
-            skewed,
-            checks_crc32c,
-            keeps_deleted,
-            runtime: runtime.clone(),
-        }
+    fn payer(&self) -> Option<RequestPayer> {
+        self.bucket.requester_pays.then_some(RequestPayer::Requester)
     }
 
     fn sdk(&self) -> aws_sdk_s3::Client {
@@ -92,47 +98,18 @@ impl S3 {
         format!("{}{key}", self.bucket.prefix)
     }
 
-    /// `action` completes "cannot … in the store".
-    fn failed<E>(&self, action: &str, error: &SdkError<E>) -> Error
-    where
-        E: ProvideErrorMetadata + std::error::Error + 'static,
-    {
-        if let Some(error) = failure::ours(error) {
-            return error;
-        }
-        let Some(refusal) = refusal(error) else { return failure::unsent(&self.location(), error) };
-        let sdk = self.sdk();
-        let region = self.guess.as_ref().or(sdk.config().region()).map_or("", Region::as_ref);
-        let mut explained = refusal.explain(&Asked {
-            action: format!("{action} {}", self.bucket),
-            bucket: &self.bucket.name,
-            region,
-            anonymous: self.keys.is_none(),
-        });
-        // Some servers simply forget a temporary key when it expires.
-        if refusal.is_expired() || (refusal.is_unknown_key() && self.transport.was_let_in()) {
-            explained.transient = self.keys.as_ref().is_some_and(Keys::expire);
-        } else if refusal.code == "RequestTimeTooSkewed" {
-            // The SDK has noted the server's clock, and signs the next attempt by that.
-            explained.transient = self.skewed.get_or_init(Instant::now).elapsed() < SKEW_PATIENCE;
-        } else if self.guess.is_some()
-            && refusal.is_wrong_region(region)
-            && let Some(right) = refusal.region.filter(|right| right != region)
-        {
-            let config = sdk.config().to_builder().region(Region::new(right));
-            *self.sdk.lock() = aws_sdk_s3::Client::from_conf(config.build());
-            explained.transient = true;
-        }
-        explained
-    }
-
     async fn page(
         &self,
         prefix: &str,
         token: Option<String>,
         most: i32,
     ) -> Result<(Vec<aws_sdk_s3::types::Object>, Option<String>)> {
-        let request = self.sdk().list_objects_v2().bucket(&self.bucket.name).max_keys(most);
+        let request = self
+            .sdk()
+            .list_objects_v2()
+            .bucket(&self.bucket.name)
+            .set_request_payer(self.payer())
+            .max_keys(most);
         let request = request.prefix(self.path(prefix)).set_continuation_token(token.clone());
         let ListObjectsV2Output { contents, is_truncated, next_continuation_token, name, .. } =
             request.send().await.map_err(|error| self.failed("list", &error))?;
@@ -152,7 +129,16 @@ impl S3 {
         body: Body,
         integrity: Integrity,
     ) -> Result<(), Box<SdkError<PutObjectError>>> {
-        let request = self.sdk().put_object().bucket(&self.bucket.name).key(self.path(key));
+        let request = self
+            .sdk()
+            .put_object()
+            .bucket(&self.bucket.name)
+            .set_request_payer(self.payer())
+            .key(self.path(key));
+        let encryption = self.bucket.encryption.as_ref();
+        let request = request
+            .set_server_side_encryption(encryption.map(|it| it.algorithm.into()))
+            .set_ssekms_key_id(encryption.and_then(|it| it.kms_key.clone()));
         let request = integrity.apply(request).content_length(body.size() as i64);
         let frames = body.0.into_iter().map(|part| Ok::<_, Infallible>(Frame::data(part)));
         let request =
@@ -192,7 +178,8 @@ impl Backend for S3 {
 
     fn identity(&self) -> String {
         let Bucket { name, prefix, .. } = self.bucket.clone();
-        Bucket { name, prefix, endpoint: self.endpoint.clone(), ..Bucket::default() }.to_string()
+        Bucket { name, prefix, endpoint: self.resolved.endpoint.clone(), ..Bucket::default() }
+            .to_string()
     }
 
     async fn get(&self, key: &str, range: Option<Range<u64>>) -> Result<Option<Download>> {
@@ -201,7 +188,12 @@ impl Backend for S3 {
         let header = range.as_ref().map(|Range { start, end }| {
             format!("bytes={}-{}", start.min(&FARTHEST), end.saturating_sub(1).min(FARTHEST))
         });
-        let request = self.sdk().get_object().bucket(&self.bucket.name).key(self.path(key));
+        let request = self
+            .sdk()
+            .get_object()
+            .bucket(&self.bucket.name)
+            .set_request_payer(self.payer())
+            .key(self.path(key));
         match request.set_range(header).send().await {
             Ok(output) => download::of(key, range, output).map(Some),
             Err(error) => match refusal(&error) {
@@ -213,14 +205,15 @@ impl Backend for S3 {
     }
 
     async fn put(&self, key: &str, body: Body) -> Result<()> {
-        let is_small = body.size() < SMALL_BODY;
+        let size = body.size();
+        let is_small = size < SMALL_BODY;
         let by_crc32c = !is_small && self.checks_crc32c.load(Relaxed);
         let check = if by_crc32c { Integrity::crc32c } else { Integrity::md5 };
         let summed = move || (check(&body), body);
         let (integrity, body) =
             if is_small { summed() } else { self.runtime.cpu().run(summed).await };
         self.upload(key, body, integrity).await.map_err(|error| {
-            let mut failure = self.failed(&format!("write {key} in"), &error);
+            let mut failure = self.failed_with(&format!("write {key} in"), Some(size), &error);
             // A server that refuses even a right CRC32C has told us nothing by refusing a wrong one.
             if by_crc32c && refusal(&error).is_some_and(|refusal| refusal.status == 400) {
                 self.checks_crc32c.store(false, Relaxed);
@@ -238,7 +231,12 @@ impl Backend for S3 {
     }
 
     async fn stat(&self, key: &str) -> Result<Option<Object>> {
-        let request = self.sdk().head_object().bucket(&self.bucket.name).key(self.path(key));
+        let request = self
+            .sdk()
+            .head_object()
+            .bucket(&self.bucket.name)
+            .set_request_payer(self.payer())
+            .key(self.path(key));
         let error = match request.send().await {
             Ok(head) => {
                 let is_restored = head.restore().is_some_and(|it| it.contains("expiry-date"));
@@ -278,7 +276,12 @@ impl Backend for S3 {
     }
 
     async fn delete(&self, key: &str) -> Result<()> {
-        let request = self.sdk().delete_object().bucket(&self.bucket.name).key(self.path(key));
+        let request = self
+            .sdk()
+            .delete_object()
+            .bucket(&self.bucket.name)
+            .set_request_payer(self.payer())
+            .key(self.path(key));
         match request.send().await {
             Ok(deleted) => {
                 self.keeps_deleted.store(deleted.delete_marker == Some(true), Relaxed);

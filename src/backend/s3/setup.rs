@@ -1,77 +1,50 @@
-//! The SDK's configuration, from the store's address and the usual AWS variables and files.
+//! The SDK's configuration, from the store's address and settings.
 
-use aws_config::environment::EnvironmentVariableRegionProvider;
-use aws_config::meta::region::RegionProviderChain;
-use aws_config::profile::ProfileFileRegionProvider;
-use aws_config::{BehaviorVersion, Region, SdkConfig};
+use aws_config::{BehaviorVersion, Region};
 use aws_sdk_s3::config::retry::RetryConfig;
 use aws_sdk_s3::config::timeout::TimeoutConfig;
 use aws_sdk_s3::config::{
-    Builder, Config, IdentityCache, RequestChecksumCalculation, ResponseChecksumValidation,
+    Config, IdentityCache, RequestChecksumCalculation, ResponseChecksumValidation,
     StalledStreamProtectionConfig,
 };
-use aws_types::service_config::ServiceConfigKey;
 
-use super::credentials::Keys;
-use super::dial::Dialer;
+use super::credentials::{CredentialCache, Provider};
 use super::transport::Transport;
 use crate::backend::location::{Bucket, endpoint_of, is_region};
-use crate::error::{Error, Result};
+use crate::backend::{Addressing, CredentialSource, S3Settings};
+use crate::error::{Error, Result, Setting};
+use crate::runtime::ThreadPool;
 
 /// Servers without regions accept it, and the others answer with the right one.
 const DEFAULT_REGION: &str = "us-east-1";
 
-pub struct Setup {
+pub struct SdkSetup {
     pub config: Config,
-    pub endpoint: Option<String>,
+    /// The store's address, with what it left open filled in from the settings.
+    pub resolved: Bucket,
     pub transport: Transport,
     /// None for anonymous access.
-    pub keys: Option<Keys>,
-    /// Whether nobody named a region, so that the server's word may be taken for it.
-    pub region_is_guess: bool,
+    pub credentials: Option<CredentialCache>,
 }
 
-pub async fn from_environment(bucket: &Bucket, anonymous: bool) -> Result<Setup> {
-    // Unlike the SDK's own chain, this one does not wait for the instance metadata service.
-    let region = RegionProviderChain::first_try(bucket.region.clone().map(Region::new))
-        .or_else(EnvironmentVariableRegionProvider::new())
-        .or_else(ProfileFileRegionProvider::new())
-        .region()
-        .await
-        .filter(|region| !region.as_ref().is_empty());
-    if region.as_ref().is_some_and(|region| !is_region(region.as_ref())) {
-        return Err(Error::invalid("the region in AWS_REGION or the AWS profile is not valid")
-            .hint("write it like eu-west-1"));
-    }
-    let dialer = Dialer::default();
-    let loader = aws_config::defaults(BehaviorVersion::latest())
-        .region(region.clone().unwrap_or(Region::from_static(DEFAULT_REGION)))
-        .http_client(Transport::for_credentials(dialer.clone()));
-    let shared = if anonymous { loader.no_credentials() } else { loader }.load().await;
-    Setup::new(bucket, &shared, Transport::for_store(dialer), region.is_none())
-}
-
-impl Setup {
-    pub fn new(
-        bucket: &Bucket,
-        shared: &SdkConfig,
-        transport: Transport,
-        region_is_guess: bool,
-    ) -> Result<Self> {
-        let endpoint = match (&bucket.endpoint, configured_endpoint(shared)) {
-            (Some(endpoint), _) => Some(endpoint.clone()),
-            (None, Some(text)) => Some(
-                endpoint_of(&text, bucket.insecure)
-                    .map_err(|error| error.about("AWS_ENDPOINT_URL_S3 or AWS_ENDPOINT_URL"))?,
-            ),
-            (None, None) if bucket.insecure => {
-                return Err(Error::invalid("the store has insecure=1 but no endpoint")
-                    .hint("add endpoint=host:port"));
-            }
-            (None, None) => None,
+impl SdkSetup {
+    pub fn new(bucket: &Bucket, settings: &S3Settings, disk: &ThreadPool) -> Result<Self> {
+        let resolved = resolve(bucket, settings)?;
+        let provider = match &settings.credentials {
+            CredentialSource::Anonymous => None,
+            CredentialSource::Keys(keys) => Some(Provider::Fixed(keys.clone())),
+            CredentialSource::AwsChain => Some(Provider::Chain {
+                region: Region::new(sts_region(bucket, settings).to_owned()),
+                transport: Transport::for_credentials(settings, disk),
+            }),
         };
-        let keys = shared.credentials_provider().map(Keys::new);
-        let mut config = Builder::from(shared)
+        let credentials = provider.map(CredentialCache::new);
+        let transport = Transport::for_store(settings, disk);
+        let on_aws = resolved.endpoint.is_none();
+        let path_style = resolved.addressing.map_or(!on_aws, |it| it == Addressing::Path);
+        let mut config = Config::builder()
+            .behavior_version(BehaviorVersion::latest())
+            .region(Region::new(resolved.region.clone().unwrap_or(DEFAULT_REGION.into())))
             .http_client(transport.clone())
             // The SDK would send an upload again under the same key.
             .retry_config(RetryConfig::disabled())
@@ -81,22 +54,49 @@ impl Setup {
             .request_checksum_calculation(RequestChecksumCalculation::WhenRequired)
             .response_checksum_validation(ResponseChecksumValidation::WhenRequired)
             .identity_cache(IdentityCache::no_cache())
-            .force_path_style(endpoint.is_some());
-        if endpoint.is_some() {
-            config = config.use_fips(false).use_dual_stack(false);
+            .force_path_style(path_style)
+            .use_fips(on_aws && settings.fips)
+            .use_dual_stack(on_aws && settings.dual_stack)
+            .accelerate(on_aws && settings.accelerate && !path_style && !settings.fips);
+        config.set_endpoint_url(resolved.endpoint.clone());
+        config.set_app_name(settings.app_name.clone());
+        if let Some(credentials) = &credentials {
+            config = config.credentials_provider(credentials.clone());
         }
-        config.set_endpoint_url(endpoint.clone());
-        if let Some(keys) = &keys {
-            config = config.credentials_provider(keys.clone());
-        }
-        Ok(Self { config: config.build(), endpoint, transport, keys, region_is_guess })
+        Ok(Self { config: config.build(), resolved, transport, credentials })
     }
 }
 
-fn configured_endpoint(shared: &SdkConfig) -> Option<String> {
-    let key = ServiceConfigKey::builder().service_id("S3").env("AWS_ENDPOINT_URL");
-    let key = key.profile("endpoint_url").build().ok()?;
-    let for_s3 = shared.service_config().and_then(|config| config.load_config(key));
-    let for_all = shared.endpoint_url().map(str::to_owned);
-    [for_s3, for_all].into_iter().flatten().find(|text| !text.trim().is_empty())
+fn resolve(bucket: &Bucket, settings: &S3Settings) -> Result<Bucket> {
+    let endpoint = match (&bucket.endpoint, &settings.endpoint) {
+        (Some(endpoint), _) => Some(endpoint.clone()),
+        (None, Some(text)) => Some(
+            endpoint_of(text, bucket.insecure)
+                .map_err(|error| error.about("AWS_ENDPOINT_URL_S3 or AWS_ENDPOINT_URL"))?,
+        ),
+        (None, None) if bucket.insecure => {
+            return Err(Error::invalid("the store has insecure=1 but no endpoint")
+                .hint("add endpoint=host:port"));
+        }
+        (None, None) => None,
+    };
+    let region = bucket.region.clone().or(settings.region.clone());
+    if region.as_deref().is_some_and(|region| !is_region(region)) {
+        return Err(Error::invalid("the region in AWS_REGION or the AWS profile is not valid")
+            .adjust(Setting::Store, "write it like eu-west-1"));
+    }
+    let addressing = bucket.addressing.or(settings.addressing);
+    Ok(Bucket { endpoint, region, addressing, ..bucket.clone() })
+}
+
+/// The bucket's region stands in for the user's only if it could be one of AWS's: a name such as
+/// `auto` or `garage` has no STS.
+fn sts_region<'a>(bucket: &'a Bucket, settings: &'a S3Settings) -> &'a str {
+    let is_of_aws = |region: &&str| {
+        let numbered = region.rsplit_once('-');
+        numbered
+            .is_some_and(|(area, n)| area.contains('-') && matches!(n.as_bytes(), [b'1'..=b'9']))
+    };
+    let own = settings.region.as_deref().filter(|region| is_region(region));
+    own.or(bucket.region.as_deref().filter(is_of_aws)).unwrap_or(DEFAULT_REGION)
 }

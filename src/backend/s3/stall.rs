@@ -3,10 +3,12 @@
 //! Time is counted in ticks spent waiting for the server, not by the clock, so a reader that is
 //! busy elsewhere or a process that was frozen does not blame the network.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
 
+use lru::LruCache;
 use parking_lot::Mutex;
 
 use crate::runtime::Counter;
@@ -22,19 +24,27 @@ const STEP: u64 = 4 << 10;
 const CROWDED_BELOW: u64 = 512 << 10;
 /// The slowest rate at which a server is expected to store an upload, in bytes per tick.
 const STORING: u64 = 512 << 10;
+/// More requests than can be waiting for a retry at once.
+const STALLS_KEPT: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 
 /// What all requests to one server know together.
-#[derive(Default)]
-pub struct Link {
+pub struct LinkStats {
     moved: Counter,
     /// The ticks that slow answers have lately taken.
     slow_answer: Mutex<u32>,
     /// The windows that proved too short, by request.
-    stalled: Mutex<HashMap<u64, u32>>,
+    stalled: Mutex<LruCache<u64, u32>>,
 }
 
-pub struct Watch {
-    link: Arc<Link>,
+impl Default for LinkStats {
+    fn default() -> Self {
+        let (moved, slow_answer) = Default::default();
+        Self { moved, slow_answer, stalled: Mutex::new(LruCache::new(STALLS_KEPT)) }
+    }
+}
+
+pub struct StallTimer {
+    link: Arc<LinkStats>,
     /// The same for every attempt at the same request.
     request: u64,
     window: u32,
@@ -48,8 +58,8 @@ pub struct Watch {
     link_history: VecDeque<u64>,
 }
 
-impl Watch {
-    pub fn new(link: Arc<Link>, request: u64) -> Self {
+impl StallTimer {
+    pub fn new(link: Arc<LinkStats>, request: u64) -> Self {
         let too_short = link.stalled.lock().get(&request).copied().unwrap_or(0);
         let window =
             (2 * too_short.max(*link.slow_answer.lock())).clamp(FIRST_WINDOW, LONGEST_WINDOW);
@@ -72,6 +82,7 @@ impl Watch {
     }
 
     pub fn answered(&mut self) {
+        self.link.stalled.lock().pop(&self.request);
         let mut slow_answer = self.link.slow_answer.lock();
         *slow_answer = self.idle.saturating_sub(self.storing).max(*slow_answer * 7 / 8);
         (self.idle, self.storing) = (0, 0);
@@ -92,7 +103,7 @@ impl Watch {
         if self.idle < self.storing + if crowded { LONGEST_WINDOW } else { self.window } {
             return None;
         }
-        self.link.stalled.lock().insert(self.request, self.window);
+        self.link.stalled.lock().put(self.request, self.window);
         Some(self.idle / SECOND)
     }
 }
@@ -103,12 +114,13 @@ mod tests {
 
     /// The seconds after which a request that moves `own` bytes a tick is given up, while the rest
     /// of the link moves `others`.
-    fn lasts(link: &Arc<Link>, own: u64, others: u64) -> Option<u32> {
-        let (mut watch, mut other) = (Watch::new(link.clone(), 1), Watch::new(link.clone(), 2));
+    fn lasts(link: &Arc<LinkStats>, own: u64, others: u64) -> Option<u32> {
+        let (mut timer, mut other) =
+            (StallTimer::new(link.clone(), 1), StallTimer::new(link.clone(), 2));
         (0..600 * SECOND).find_map(|_| {
-            watch.moved(own);
+            timer.moved(own);
             other.moved(others);
-            watch.tick()
+            timer.tick()
         })
     }
 
@@ -131,22 +143,35 @@ mod tests {
         let link = Arc::default();
         let windows = [(); 6].map(|()| lasts(&link, 0, 0).unwrap());
         assert_eq!(windows, [5, 10, 20, 40, 60, 60]);
-        assert_eq!(Watch::new(link, 3).window, FIRST_WINDOW);
+        assert_eq!(StallTimer::new(link, 3).window, FIRST_WINDOW);
+    }
+
+    #[test]
+    fn stalls_are_forgotten_once_answered_and_do_not_pile_up() {
+        let link = Arc::default();
+        lasts(&link, 0, 0);
+        StallTimer::new(link.clone(), 1).answered();
+        assert_eq!(lasts(&link, 0, 0), Some(5));
+        for request in 0..2 * STALLS_KEPT.get() as u64 {
+            let mut timer = StallTimer::new(link.clone(), request);
+            while timer.tick().is_none() {}
+        }
+        assert_eq!(link.stalled.lock().len(), STALLS_KEPT.get());
     }
 
     #[test]
     fn a_server_that_answers_slowly_is_given_longer() {
-        let link = Arc::<Link>::default();
-        let mut watch = Watch::new(link.clone(), 3);
-        assert!((0..4 * SECOND).all(|_| watch.tick().is_none()));
-        watch.answered();
+        let link = Arc::<LinkStats>::default();
+        let mut timer = StallTimer::new(link.clone(), 3);
+        assert!((0..4 * SECOND).all(|_| timer.tick().is_none()));
+        timer.answered();
         assert_eq!(lasts(&link, 0, 0), Some(8));
     }
 
     #[test]
     fn a_large_upload_is_given_time_to_be_stored() {
-        let mut watch = Watch::new(Arc::default(), 1);
-        watch.uploaded(32 << 20);
-        assert_eq!((0..600 * SECOND).find_map(|_| watch.tick()), Some(5 + 16));
+        let mut timer = StallTimer::new(Arc::default(), 1);
+        timer.uploaded(32 << 20);
+        assert_eq!((0..600 * SECOND).find_map(|_| timer.tick()), Some(5 + 16));
     }
 }

@@ -3,29 +3,21 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use aws_config::{BehaviorVersion, SdkConfig};
-use aws_credential_types::Credentials;
-use aws_credential_types::provider::SharedCredentialsProvider;
-
 use super::*;
 use crate::backend::contract::content;
 use crate::backend::servers::http::Server;
 use crate::backend::servers::proxy::{ALWAYS, Fault, Proxy, Request};
 use crate::backend::servers::{ACCESS_KEY, REGION, SECRET_KEY, s3, store_at};
-use crate::backend::{Client, Location};
+use crate::backend::{Client, Location, StoreConfig};
 use crate::runtime::Operation;
 
 /// A backend that takes nothing from the environment.
 pub fn backend(store: &str, keys: Option<(&str, &str)>, region: &'static str) -> S3 {
     let Ok(Location::S3(bucket)) = store.parse() else { panic!("{store} is not a bucket") };
-    let mut shared = SdkConfig::builder()
-        .behavior_version(BehaviorVersion::latest())
-        .region(Region::new(region));
-    shared.set_credentials_provider(keys.map(|(key, secret)| {
-        SharedCredentialsProvider::new(Credentials::new(key, secret, None, None, "test"))
-    }));
-    let setup = Setup::new(&bucket, &shared.build(), Transport::direct(), false).unwrap();
-    S3::new(&bucket, setup, Operation::seeded(1).runtime())
+    let config = StoreConfig::new(Location::S3(bucket.clone()));
+    let config = keys.into_iter().fold(config, |it, (key, secret)| it.with_keys(key, secret));
+    let settings = S3Settings { region: Some(region.into()), ..config.s3 };
+    S3::new(&bucket, &settings, Operation::seeded(1).runtime()).unwrap()
 }
 
 pub fn client(store: &str) -> Client {

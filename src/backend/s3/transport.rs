@@ -5,7 +5,6 @@
 
 use std::fmt;
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::net::IpAddr;
 use std::pin::{Pin, pin};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
@@ -28,15 +27,20 @@ use http_body::{Body, Frame, SizeHint};
 use hyper::body::Incoming;
 use hyper_util::client::legacy::connect::{CaptureConnection, capture_connection};
 use hyper_util::client::legacy::{self, ResponseFuture};
-use hyper_util::client::proxy::matcher::{Intercept, Matcher};
+use hyper_util::client::proxy::matcher::Intercept;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use parking_lot::Mutex;
 use tokio::time::{Instant, Sleep, sleep, timeout};
 
-use super::dial::{Dialer, Gauge, is_https};
+use super::dial::{Dialer, SocketProgress, is_https};
 use super::failure;
-use super::stall::{Link, TICK, Watch};
+use super::proxies::is_local;
+use super::retry_window::RetryWindow;
+use super::stall::{LinkStats, StallTimer, TICK};
+use super::tls::TlsSetup;
+use crate::backend::S3Settings;
 use crate::error::{Error, Result};
+use crate::runtime::ThreadPool;
 
 /// The most that one connection holds in user space, each way.
 const BUFFER: usize = 256 << 10;
@@ -50,37 +54,35 @@ type Route = Arc<dyn Fn(&Uri) -> Option<Intercept> + Send + Sync>;
 
 #[derive(Clone)]
 pub struct Transport {
-    shared: Arc<Shared>,
+    shared: Arc<ConnectionPool>,
     /// Credential providers set this, to pass quickly over a source that is not there.
     deadline: Option<Duration>,
 }
 
-struct Shared {
+struct ConnectionPool {
     send: Box<dyn Fn(Request<SdkBody>) -> ResponseFuture + Send + Sync>,
     route: Route,
-    link: Arc<Link>,
-    first_unreachable: OnceLock<Instant>,
+    link: Arc<LinkStats>,
+    first_contact: RetryWindow,
+    latest_status: Mutex<Option<u16>>,
     /// Set by the first answer, and holding the latest `Date` header.
     answered: OnceLock<Mutex<Option<SystemTime>>>,
     let_in: AtomicBool,
 }
 
 impl Transport {
-    pub fn for_store(dialer: Dialer) -> Self {
-        let proxies = Matcher::from_env();
-        Self::new(dialer, Arc::new(move |uri| proxies.intercept(uri)))
+    pub fn for_store(settings: &S3Settings, disk: &ThreadPool) -> Self {
+        let tls = TlsSetup::new(settings.ca_bundle.clone(), settings.skip_verification, disk);
+        let proxies = settings.proxies.clone();
+        Self::new(Dialer::new(tls), Arc::new(move |uri| proxies.route(uri)))
     }
 
     /// Credential sources on this node are never reached through a proxy, which would see the keys.
-    pub fn for_credentials(dialer: Dialer) -> Self {
-        let proxies = Matcher::from_env();
-        Self::new(dialer, Arc::new(move |uri| proxies.intercept(uri).filter(|_| !is_local(uri))))
-    }
-
-    /// Heeds no proxy variable.
-    #[cfg(test)]
-    pub fn direct() -> Self {
-        Self::new(Dialer::default(), Arc::new(|_| None))
+    pub fn for_credentials(settings: &S3Settings, disk: &ThreadPool) -> Self {
+        let tls = TlsSetup::new(settings.ca_bundle.clone(), false, disk);
+        let proxies = settings.proxies.clone();
+        let route = move |uri: &Uri| proxies.route(uri).filter(|_| !is_local(uri));
+        Self::new(Dialer::new(tls), Arc::new(route))
     }
 
     fn new(dialer: Dialer, route: Route) -> Self {
@@ -94,11 +96,12 @@ impl Transport {
             .pool_idle_timeout(KEEP_IDLE)
             .http1_max_buf_size(BUFFER)
             .build(connector);
-        let shared = Shared {
+        let shared = ConnectionPool {
             send: Box::new(move |request| client.request(request)),
             route,
             link: Arc::default(),
-            first_unreachable: OnceLock::new(),
+            first_contact: RetryWindow::new(FIRST_CONTACT),
+            latest_status: Mutex::default(),
             answered: OnceLock::new(),
             let_in: AtomicBool::new(false),
         };
@@ -110,22 +113,18 @@ impl Transport {
         self.shared.let_in.load(Relaxed)
     }
 
+    /// The status of the latest answer, if there has been one since the last call.
+    pub fn take_status(&self) -> Option<u16> {
+        self.shared.latest_status.lock().take()
+    }
+
     /// The server's clock at its latest answer.
     pub fn server_time(&self) -> Option<SystemTime> {
         *self.shared.answered.get()?.lock()
     }
 }
 
-fn is_local(uri: &Uri) -> bool {
-    let host = uri.host().unwrap_or_default();
-    match host.trim_matches(['[', ']']).parse() {
-        Ok(IpAddr::V4(address)) => address.is_loopback() || address.is_link_local(),
-        Ok(IpAddr::V6(address)) => address.is_loopback() || address.is_unique_local(),
-        Err(_) => host == "localhost",
-    }
-}
-
-impl Shared {
+impl ConnectionPool {
     async fn exchange(&self, mut request: Request<SdkBody>) -> Result<Response<SdkBody>> {
         let mut server = authority(request.uri());
         if let Some(proxy) = (self.route)(request.uri()) {
@@ -137,7 +136,7 @@ impl Shared {
         }
         let length = request.headers().get(CONTENT_LENGTH);
         let size = length.and_then(|length| length.to_str().ok()?.parse().ok()).unwrap_or(0);
-        let mut watch = Watch::new(self.link.clone(), identity(&request));
+        let mut timer = StallTimer::new(self.link.clone(), identity(&request));
         let connection = capture_connection(&mut request);
         let mut answer = pin!((self.send)(request));
         let mut sent = None;
@@ -150,33 +149,33 @@ impl Shared {
                 Ok(Err(error)) => return Err(failure::broken(&server, &error)),
                 Err(_) => {}
             }
-            let gauge = gauge(&connection);
-            if let Some((now, queued)) = gauge.as_deref().map(Gauge::sent_and_queued) {
-                watch.moved(now.saturating_sub(sent.replace(now).unwrap_or(now)));
+            let progress = progress(&connection);
+            if let Some((now, queued)) = progress.as_deref().map(SocketProgress::sent_and_queued) {
+                timer.moved(now.saturating_sub(sent.replace(now).unwrap_or(now)));
                 if size > 0 && queued == 0 {
-                    watch.uploaded(size);
+                    timer.uploaded(size);
                 }
             }
-            if let Some(seconds) = watch.tick() {
-                let Some(gauge) = gauge else {
+            if let Some(seconds) = timer.tick() {
+                let Some(progress) = progress else {
                     return Err(self.unreachable(failure::not_connecting(&server, seconds)));
                 };
-                gauge.hang_up();
+                progress.hang_up();
                 return Err(failure::stalled(&server, seconds));
             }
         };
-        watch.answered();
+        timer.answered();
         self.let_in.fetch_or(response.status().is_success(), Relaxed);
+        *self.latest_status.lock() = Some(response.status().as_u16());
         let date = response.headers().get(DATE);
         *self.answered.get_or_init(Mutex::default).lock() =
             date.and_then(|date| httpdate::parse_http_date(date.to_str().ok()?).ok());
         let tick = Box::pin(sleep(TICK));
-        Ok(response.map(|body| SdkBody::from_body_1_x(Watched { body, watch, tick, server })))
+        Ok(response.map(|body| SdkBody::from_body_1_x(TimedBody { body, timer, tick, server })))
     }
 
     fn unreachable(&self, mut error: Error) -> Error {
-        error.transient &= self.answered.get().is_some()
-            || self.first_unreachable.get_or_init(Instant::now).elapsed() < FIRST_CONTACT;
+        error.transient &= self.answered.get().is_some() || self.first_contact.allows_retry();
         error
     }
 }
@@ -197,21 +196,21 @@ fn identity(request: &Request<SdkBody>) -> u64 {
     hasher.finish()
 }
 
-fn gauge(connection: &CaptureConnection) -> Option<Arc<Gauge>> {
+fn progress(connection: &CaptureConnection) -> Option<Arc<SocketProgress>> {
     let mut extras = Extensions::new();
     connection.connection_metadata().as_ref()?.get_extras(&mut extras);
     extras.remove()
 }
 
 /// A response's body that fails when it stalls.
-struct Watched {
+struct TimedBody {
     body: Incoming,
-    watch: Watch,
+    timer: StallTimer,
     tick: Pin<Box<Sleep>>,
     server: String,
 }
 
-impl Body for Watched {
+impl Body for TimedBody {
     type Data = Bytes;
     type Error = Error;
 
@@ -221,14 +220,14 @@ impl Body for Watched {
     ) -> Poll<Option<Result<Frame<Bytes>>>> {
         if let Poll::Ready(frame) = Pin::new(&mut self.body).poll_frame(cx) {
             if let Some(Ok(frame)) = &frame {
-                self.watch.moved(frame.data_ref().map_or(0, Bytes::len) as u64);
+                self.timer.moved(frame.data_ref().map_or(0, Bytes::len) as u64);
             }
             return Poll::Ready(frame.map(|it| it.map_err(|e| failure::broken(&self.server, &e))));
         }
         loop {
             ready!(self.tick.as_mut().poll(cx));
             self.tick.as_mut().reset(Instant::now() + TICK);
-            if let Some(seconds) = self.watch.tick() {
+            if let Some(seconds) = self.timer.tick() {
                 return Poll::Ready(Some(Err(failure::stalled(&self.server, seconds))));
             }
         }

@@ -1,0 +1,85 @@
+//! A store's configuration, as a value: one process can use several stores, each with its own.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use aws_config::AppName;
+use aws_credential_types::Credentials;
+
+use super::folder::FolderBackend;
+use super::s3::{Proxies, S3};
+use super::{Addressing, Backend, Location};
+use crate::error::Result;
+use crate::runtime::Runtime;
+
+/// Everything that says which store to use and how to reach it.
+#[derive(Clone, Debug)]
+pub struct StoreConfig {
+    pub location: Location,
+    /// A folder has no use for these.
+    pub s3: S3Settings,
+}
+
+/// What the store's address says takes precedence over these. The default is unsigned requests,
+/// sent directly.
+#[derive(Clone, Debug, Default)]
+pub struct S3Settings {
+    pub credentials: CredentialSource,
+    /// A URL, or `host:port`.
+    pub endpoint: Option<String>,
+    /// The user's own region. STS and sign-in use it even if the address names another.
+    pub region: Option<String>,
+    pub addressing: Option<Addressing>,
+    /// PEM certificates to trust besides the machine's roots.
+    pub ca_bundle: Option<PathBuf>,
+    /// Accepts any certificate from the store. Credential sources are verified regardless.
+    pub skip_verification: bool,
+    pub proxies: Proxies,
+    /// These three choose among AWS's own endpoints, so they yield to any other endpoint.
+    pub fips: bool,
+    pub dual_stack: bool,
+    pub accelerate: bool,
+    /// Added to the user agent.
+    pub app_name: Option<AppName>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub enum CredentialSource {
+    #[default]
+    Anonymous,
+    #[cfg_attr(not(test), expect(dead_code, reason = "every front end uses the chain"))]
+    Keys(Credentials),
+    /// The AWS SDK's chain, which starts from this process's variables and profile.
+    AwsChain,
+}
+
+impl StoreConfig {
+    /// Takes no setting from the environment.
+    pub fn new(location: Location) -> Self {
+        Self { location, s3: S3Settings::default() }
+    }
+
+    /// For a front end: with the settings that the AWS CLI would use in this process's place.
+    pub async fn from_environment(location: Location) -> Result<Self> {
+        let s3 = match &location {
+            Location::Folder(_) => S3Settings::default(),
+            Location::S3(_) => S3Settings::from_environment().await?,
+        };
+        Ok(Self { location, s3 })
+    }
+
+    #[cfg(test)]
+    pub fn with_keys(mut self, access_key: &str, secret_key: &str) -> Self {
+        let keys = Credentials::new(access_key, secret_key, None, None, "configuration");
+        self.s3.credentials = CredentialSource::Keys(keys);
+        self
+    }
+
+    /// Sets up access to the store, without touching it.
+    pub fn connect(&self, runtime: &Runtime) -> Result<Arc<dyn Backend>> {
+        Ok(match &self.location {
+            Location::Folder(root) => Arc::new(FolderBackend::new(root.clone(), runtime)),
+            Location::S3(bucket) => Arc::new(S3::new(bucket, &self.s3, runtime)?),
+        })
+    }
+}

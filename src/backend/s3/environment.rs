@@ -1,0 +1,92 @@
+//! Reading S3 settings from the process's variables and AWS profile, when a front end asks for it.
+
+use std::path::PathBuf;
+
+use aws_config::environment::EnvironmentVariableRegionProvider;
+use aws_config::meta::region::RegionProviderChain;
+use aws_config::profile::{ProfileFileRegionProvider, ProfileSet};
+use aws_config::{BehaviorVersion, SdkConfig};
+use aws_runtime::env_config::file::EnvConfigFiles;
+use aws_types::os_shim_internal::{Env, Fs};
+use aws_types::service_config::ServiceConfigKey;
+
+use super::Proxies;
+use crate::backend::{Addressing, CredentialSource, S3Settings};
+use crate::error::{Error, Result, Setting};
+
+impl S3Settings {
+    pub async fn from_environment() -> Result<Self> {
+        // Unlike the SDK's own chain, this one does not wait for the instance metadata service.
+        let region = RegionProviderChain::first_try(EnvironmentVariableRegionProvider::new())
+            .or_else(ProfileFileRegionProvider::new())
+            .region()
+            .await;
+        let shared = aws_config::defaults(BehaviorVersion::latest())
+            .region(region.clone())
+            .no_credentials()
+            .load()
+            .await;
+        // A file that cannot be parsed is reported by the credential chain, if that needs it.
+        let (files, variables) = (Fs::real(), Env::real());
+        let profile =
+            aws_config::profile::load(&files, &variables, &EnvConfigFiles::default(), None).await;
+        let profile = profile.unwrap_or_default();
+        let is_on =
+            |name| s3_setting(&profile, name).is_some_and(|it| it.eq_ignore_ascii_case("true"));
+        let ca_bundle =
+            std::env::var_os("AWS_CA_BUNDLE").or(profile.get("ca_bundle").map(Into::into));
+        Ok(Self {
+            credentials: CredentialSource::AwsChain,
+            endpoint: endpoint(&shared),
+            region: region.map(|region| region.to_string()).filter(|region| !region.is_empty()),
+            addressing: addressing(&profile)?,
+            ca_bundle: ca_bundle.filter(|path| !path.is_empty()).map(PathBuf::from),
+            skip_verification: false,
+            proxies: Proxies {
+                http: in_either_case("HTTP_PROXY"),
+                https: in_either_case("HTTPS_PROXY"),
+                all: in_either_case("ALL_PROXY"),
+                exempt: in_either_case("NO_PROXY"),
+            },
+            fips: shared.use_fips() == Some(true),
+            dual_stack: shared.use_dual_stack().unwrap_or_else(|| is_on("use_dualstack_endpoint")),
+            accelerate: is_on("use_accelerate_endpoint"),
+            app_name: shared.app_name().cloned(),
+        })
+    }
+}
+
+/// The profile that the credential chain was told to use.
+pub fn profile_name() -> Option<String> {
+    std::env::var("AWS_PROFILE").ok()
+}
+
+fn in_either_case(name: &str) -> String {
+    let values = [std::env::var(name), std::env::var(name.to_lowercase())];
+    values.into_iter().flatten().find(|value| !value.is_empty()).unwrap_or_default()
+}
+
+fn endpoint(shared: &SdkConfig) -> Option<String> {
+    let key = ServiceConfigKey::builder().service_id("S3").env("AWS_ENDPOINT_URL");
+    let key = key.profile("endpoint_url").build().ok()?;
+    let for_s3 = shared.service_config().and_then(|config| config.load_config(key));
+    let for_all = shared.endpoint_url().map(str::to_owned);
+    [for_s3, for_all].into_iter().flatten().find(|text| !text.trim().is_empty())
+}
+
+/// The AWS CLI keeps these indented under `s3 =`, which the SDK hands over as one text.
+fn s3_setting<'a>(profile: &'a ProfileSet, name: &str) -> Option<&'a str> {
+    let mut nested =
+        profile.get("s3").unwrap_or_default().lines().filter_map(|it| it.split_once('='));
+    let value = nested.rfind(|(key, _)| key.trim() == name).map(|(_, value)| value);
+    value.or_else(|| profile.get(name))?.split_whitespace().next()
+}
+
+fn addressing(profile: &ProfileSet) -> Result<Option<Addressing>> {
+    let unknown = || {
+        Error::invalid("the AWS profile's addressing_style is not valid")
+            .adjust(Setting::Credentials, "set it to path, virtual or auto")
+    };
+    let style = s3_setting(profile, "addressing_style").filter(|style| *style != "auto");
+    style.map(|style| Addressing::named(style).ok_or_else(unknown)).transpose()
+}
