@@ -111,6 +111,15 @@ impl Grant {
 
     /// The same for a digest that may be shortened, which is completed among the allowed ones only.
     pub async fn find_digest(&self, store: &Store, wanted: &Artifact) -> Result<(Digest, RefName)> {
+        self.search_digest(store, wanted).await?.ok_or_else(|| self.refusal(wanted))
+    }
+
+    /// The same with `None` for a refusal, which tells it from one by the store.
+    pub async fn search_digest(
+        &self,
+        store: &Store,
+        wanted: &Artifact,
+    ) -> Result<Option<(Digest, RefName)>> {
         let start = wanted.to_string();
         let matches = |history: &History| -> Vec<Digest> {
             let named = history.visible().filter_map(|version| version.id.target);
@@ -127,7 +136,7 @@ impl Grant {
             let cause = format!("several digests start with {wanted}");
             return Err(Error::new(Kind::Ambiguous, cause).hint("give more of its digits"));
         }
-        found.pop_first().ok_or_else(|| self.refusal(wanted))
+        Ok(found.pop_first())
     }
 
     pub fn refusal(&self, wanted: impl std::fmt::Display) -> Error {
@@ -145,7 +154,7 @@ impl Grant {
 
     /// Whether one allowed pattern matches every name that `wanted` does. It does if it matches
     /// the text of `wanted`, since only a `*` of its own can match a `*` there.
-    fn covers(&self, wanted: &Pattern) -> bool {
+    pub fn covers(&self, wanted: &Pattern) -> bool {
         let wanted = text_of(wanted);
         // No name holds a NUL, so that turns the wildcard for one character off.
         let covers = |own| WildMatchPattern::<'*', '\0'>::new(&text_of(own)).matches(&wanted);

@@ -3,6 +3,8 @@
 //! Whatever the schema accepts must deserialize, since one object that does not would stop every
 //! watch. So names stay text here, and are parsed for each set.
 
+#![allow(clippy::duplicated_attributes, reason = "printer columns share their types")]
+
 use std::collections::BTreeMap;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
@@ -23,6 +25,7 @@ pub const LABEL_PREFIX: &str = "onggi.io/";
     version = "v1alpha1",
     kind = "ArtifactSet",
     namespaced,
+    derive = "PartialEq",
     doc = "The builds of one model, resolved for each kind of node and kept warm there.",
     status = "ArtifactSetStatus",
     scale(
@@ -139,7 +142,9 @@ pub struct Request {
     pub extra: BTreeMap<String, String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "lowercase")]
 pub enum TieBreak {
     Digest,
@@ -217,6 +222,18 @@ pub enum VariantState {
     Compiling,
     NoMatch,
     Failed,
+}
+
+impl VariantState {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Ready => "Ready",
+            Self::Warming => "Warming",
+            Self::Compiling => "Compiling",
+            Self::NoMatch => "NoMatch",
+            Self::Failed => "Failed",
+        }
+    }
 }
 
 impl ArtifactSet {

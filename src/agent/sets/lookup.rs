@@ -5,6 +5,7 @@ use crate::error::{Error, Kind, Result};
 use crate::kubernetes::access::Grant;
 use crate::kubernetes::artifact_set::{ArtifactSet, VariantState};
 use crate::kubernetes::node_fields::Labels;
+use crate::names::RefName;
 use crate::text::escaped;
 
 /// The error is transient if the controller may simply not have caught up yet.
@@ -13,7 +14,7 @@ pub fn manifest_for(
     name: &str,
     grant: &Grant,
     labels: &Labels,
-) -> Result<Digest> {
+) -> Result<(Digest, RefName)> {
     let name = escaped(name.chars().take(253).collect::<String>());
     let Some(set) = set else {
         let cause = format!("there is no ArtifactSet {name} in {}", escaped(grant.namespace()));
@@ -43,7 +44,7 @@ pub fn manifest_for(
         };
         // The status may be older than the last change to `access`.
         let found_by = found_by.parse()?;
-        if grant.allows(&found_by) { Ok(manifest) } else { Err(grant.refusal(found_by)) }
+        if grant.allows(&found_by) { Ok((manifest, found_by)) } else { Err(grant.refusal(found_by)) }
     };
     look_up().map_err(|error| error.about(format!("ArtifactSet {name}")))
 }
@@ -57,7 +58,7 @@ mod tests {
 
     const BUILD: Digest = Digest([1; 32]);
 
-    fn look_up(access: &str, labels: serde_json::Value) -> Result<Digest> {
+    fn look_up(access: &str, labels: serde_json::Value) -> Result<(Digest, RefName)> {
         let set = json!({
             "metadata": {"namespace": "team-a", "name": "llama"},
             "spec": {
@@ -79,7 +80,7 @@ mod tests {
     #[test]
     fn a_volume_gets_the_manifest_and_not_the_next_build() {
         let got = look_up(r#"{"team-a": ["prod/*"]}"#, json!({"npu": "yes", "fw": "1"}));
-        assert_eq!(got.unwrap(), BUILD);
+        assert_eq!(got.unwrap(), (BUILD, "prod/one".parse().unwrap()));
     }
 
     #[test]

@@ -26,6 +26,7 @@ use crate::kubernetes::access::Grant;
 use crate::kubernetes::artifact_node::ArtifactNode;
 use crate::kubernetes::artifact_set::ArtifactSet;
 use crate::kubernetes::node_fields::Labels;
+use crate::names::RefName;
 
 /// How soon a mount, an unmount or an eviction is reported.
 const REVIEW_EVERY: Duration = Duration::from_secs(2);
@@ -67,9 +68,9 @@ impl Sets {
         Arc::new(Self { client, node: node.into(), sets, writer: Mutex::new(Some(writer)) })
     }
 
-    /// What a new volume of the set `name` gets on a node with `labels`. It goes by the last status
-    /// that was seen, so it needs neither the controller nor the store.
-    pub async fn resolve(&self, grant: &Grant, name: &str, labels: &Labels) -> Result<Digest> {
+    /// What a new volume of the set `name` gets on a node with `labels`, and by which ref. It goes
+    /// by the last status that was seen, so it needs neither the controller nor the store.
+    pub async fn resolve(&self, grant: &Grant, name: &str, labels: &Labels) -> Result<(Digest, RefName)> {
         let deadline = Instant::now() + STATUS_WAIT;
         if !matches!(timeout(STATUS_WAIT, self.sets.wait_until_ready()).await, Ok(Ok(()))) {
             return Err(Error::new(Kind::Unavailable, "the node's agent cannot list ArtifactSets")
