@@ -1,22 +1,23 @@
-# docs/kubernetes.md says what to change, and which three Secrets to create first.
+# All that one model needs, in one namespace. docs/kubernetes.md says what to change, and how to
+# use the parts separately for several models.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
-  - engine.yaml
-  - peers.yaml
-  - gc.yaml
-configMapGenerator:
-  - name: onggi
-    # The prefetch Job is applied separately, and finds this by name.
-    options:
-      disableNameSuffixHash: true
-    literals:
-      - ONGGI_STORE=s3://models/onggi
-      - ONGGI_PEERS=http://onggi-peers:7420
-      - CACHE_MAX=100GiB
-  # The name carries a hash, so a new request rolls the Deployment.
-  - name: onggi-request
-    files:
-      - request.yaml
-    literals:
-      - candidates=llama/*
+  - ../node
+  - ../gc
+  - ../workload
+patches:
+  # Overlays of 0.1 do not state their model's size, and their pods must still fit their nodes.
+  - patch: |
+      apiVersion: apps/v1
+      kind: Deployment
+      metadata:
+        name: engine
+      spec:
+        template:
+          spec:
+            initContainers:
+              - name: prepare
+                resources:
+                  requests:
+                    ephemeral-storage: 1Gi

@@ -15,6 +15,7 @@ spec:
         onggi-peer-client: "true"
     spec:
       restartPolicy: Never
+      serviceAccountName: onggi-store-prefetcher
       automountServiceAccountToken: false
       affinity:
         podAntiAffinity:
@@ -31,7 +32,7 @@ spec:
           type: RuntimeDefault
       containers:
         - name: prefetch
-          image: onggi:0.1.0
+          image: onggi:0.2.0
           command: [onggi]
           args:
             - prefetch
@@ -45,6 +46,8 @@ spec:
                 name: onggi
             - secretRef:
                 name: onggi-reader
+                # Absent under workload identity.
+                optional: true
             - secretRef:
                 name: onggi-peer-token
           terminationMessagePolicy: FallbackToLogsOnError
@@ -52,6 +55,7 @@ spec:
             requests:
               cpu: 100m
               memory: 256Mi
+              ephemeral-storage: 64Mi
             limits:
               memory: 256Mi
           securityContext:

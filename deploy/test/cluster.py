@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -58,6 +59,10 @@ def create(*objects: Json) -> None:
     kubectl("create -f -", stdin="".join(map(json.dumps, objects)))
 
 
+def as_env(variables: dict[str, str]) -> list[Json]:
+    return [{"name": key, "value": value} for key, value in variables.items()]
+
+
 def create_secret(secret: str, values: dict[str, str], *flags: str) -> None:
     literals = [f"--from-literal={key}={value}" for key, value in values.items()]
     kubectl(f"create secret generic {secret}", *literals, *flags)
@@ -86,16 +91,21 @@ def on_disk(node: str, path: str) -> Path:
     return Path(os.environ["KUBE_STATE"], node, "disk", path.lstrip("/"))
 
 
-def load_image(image: str, lay_out: Callable[[Path], object]) -> None:
+def load_image(image: str, lay_out: Callable[[Path], object], config: Json | None = None) -> None:
     """Gives every node `image:local`, with what `lay_out` puts into a folder."""
     root = scratch(f"images/{image}")
     lay_out(root)
-    run("load-image", f"{image}:local", root)
+    run("load-image", f"{image}:local", root, *([json.dumps(config)] if config else []))
     shutil.rmtree(root)
 
 
 def load_onggi(binary: Path) -> None:
-    load_image("onggi", lambda root: run(CHECKOUT / "deploy/rootfs", binary, root))
+    """With the user, the variables and the entry point that the Dockerfile gives the image."""
+    last_stage = (CHECKOUT / "deploy/Dockerfile").read_text().rpartition("\nFROM ")[2]
+    said = dict(re.findall(r"(?m)^([A-Z]+) (.*)", last_stage))
+    entry_point = json.loads(said["ENTRYPOINT"])
+    config = {"User": said["USER"], "Env": said["ENV"].split(), "Entrypoint": entry_point}
+    load_image("onggi", lambda root: run(CHECKOUT / "deploy/rootfs", binary, root), config)
 
 
 def wait_for(what: str, look: Callable[[], T | None], pause: float = 1) -> T:
@@ -144,6 +154,27 @@ def hashes_in(pod: str, folder: str, *flags: str) -> dict[str, str]:
     return {path: digest for digest, path in (line.split(maxsplit=1) for line in lines)}
 
 
+def init_status(pod: Json) -> Json:
+    """Of its first init container."""
+    status: Json = pod["status"].get("initContainerStatuses", [{}])[0]
+    return status
+
+
+def restart_sandbox(pod: Json) -> Json:
+    """Waits until the pod has run its init containers again, and is ready."""
+    kill_sandbox(pod)
+
+    def look() -> Json | None:
+        now = get(f"pod/{name(pod)}")
+        before, after = (
+            it["status"]["containerStatuses"][0].get("containerID") for it in (pod, now)
+        )
+        has_run_again = init_status(now).get("containerID") != init_status(pod)["containerID"]
+        return now if has_run_again and before != after and is_ready(now) else None
+
+    return wait_for("the pod to restart", look)
+
+
 def report_in(log: str) -> Json:
     """The JSON object among the lines that onggi printed."""
     found: Json = json.loads(next(line for line in log.splitlines() if line.startswith("{")))
@@ -163,13 +194,38 @@ def finish_job(job: str) -> Json:
     return report_in(log)
 
 
-def apply(overlay: Path, base: Path, **fields: object) -> None:
-    """Applies `base` through an overlay that names the local images and has `fields`."""
+def write_overlay(overlay: Path, base: Path, **fields: object) -> Path:
+    """An overlay of `base` that names the local images and has `fields`."""
     overlay.mkdir(exist_ok=True)
-    images = [{"name": it, "newTag": "local"} for it in ("onggi", "onggi-worker", "busybox")]
+    names = ("onggi", "onggi-worker", "onggi-compile-cache", "busybox")
+    images = [{"name": it, "newTag": "local"} for it in names]
     content = {"resources": [os.path.relpath(base, overlay)], "images": images, **fields}
     (overlay / "kustomization.yaml").write_text(json.dumps(content))
-    kubectl("apply -k", overlay)
+    return overlay
+
+
+def apply(overlay: Path, base: Path, **fields: object) -> None:
+    kubectl("apply -k", write_overlay(overlay, base, **fields))
+
+
+def merged(config_map: str, *literals: str) -> Json:
+    """An entry of an overlay's `configMapGenerator`."""
+    return {"name": config_map, "behavior": "merge", "literals": literals}
+
+
+def parse(manifests: str) -> dict[str, Json]:
+    """The objects of a YAML stream by `Kind/name`, whether or not the cluster knows their kinds."""
+    text = kubectl("patch --local --type merge -p {} -o json -f -", stdin=manifests).strip()
+    objects = {}
+    while text:
+        found, end = json.JSONDecoder().raw_decode(text)
+        objects[f"{found['kind']}/{name(found)}"] = found
+        text = text[end:].lstrip()
+    return objects
+
+
+def render(overlay: Path) -> dict[str, Json]:
+    return parse(kubectl("kustomize", overlay))
 
 
 def kill_sandbox(pod: Json) -> None:

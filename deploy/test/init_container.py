@@ -8,7 +8,17 @@ from pathlib import Path
 
 import cluster
 import serving
-from cluster import CHECKOUT, Json, attempt, check, get, is_ready, kubectl, name
+from cluster import (
+    CHECKOUT,
+    Json,
+    attempt,
+    check,
+    get,
+    init_status,
+    is_ready,
+    kubectl,
+    name,
+)
 from s3_store import Store, hashes, random_build, with_firmware
 
 
@@ -16,11 +26,6 @@ def create_secrets(store: Store) -> None:
     cluster.create_secret("onggi-reader", store.credentials)
     cluster.create_secret("onggi-collector", store.credentials)
     cluster.create_secret("onggi-peer-token", {"ONGGI_PEER_TOKEN": secrets.token_hex(16)})
-
-
-def init_status(pod: Json) -> Json:
-    status: Json = pod["status"].get("initContainerStatuses", [{}])[0]
-    return status
 
 
 def init_report(pod: Json) -> Json:
@@ -39,7 +44,7 @@ class Rollout:
         else:
             self.base = CHECKOUT / "deploy/base"
             self.build = random_build(self.work / "right", 1)
-            self.request = (self.base / "request.yaml").read_text()
+            self.request = (CHECKOUT / "deploy/workload/request.yaml").read_text()
         self.size = sum(it.stat().st_size for it in self.build.rglob("*") if it.is_file())
         self.engines: set[str] = set()
 
@@ -48,17 +53,15 @@ class Rollout:
         return self.store.push(ref, folder, profile)
 
     def apply(self, request: str | None = None) -> None:
-        store = f"ONGGI_STORE={self.store.url}"
-        maps = [{"name": "onggi", "behavior": "merge", "literals": [store]}]
+        maps = [self.store.settings()]
         if request:
-            literals = [f"request.yaml={request}"]
-            maps.append({"name": "onggi-request", "behavior": "merge", "literals": literals})
+            maps.append(cluster.merged("onggi-request", f"request.yaml={request}"))
         cluster.apply(self.work / "overlay", self.base, configMapGenerator=maps)
 
     def set_up(self) -> None:
         create_secrets(self.store)
         if python := self.python:
-            cluster.load_image("onggi-worker", lambda root: serving.lay_out_image(python, root))
+            serving.load_worker(python)
         self.right = self.push("llama/current", self.build, None)
         self.wrong = self.push("llama/old", random_build(self.work / "wrong", 2), "2026.2.0")
         self.apply(self.request if self.python else None)
@@ -127,15 +130,7 @@ class Rollout:
         self.check_files(pod, "its engine reads the same files")
 
     def init_container_runs_again(self) -> None:
-        cluster.kill_sandbox(self.first)
-
-        def is_back(pod: Json) -> bool:
-            has_run_again = (
-                init_status(pod)["containerID"] != init_status(self.first)["containerID"]
-            )
-            return name(pod) == name(self.first) and has_run_again and is_ready(pod)
-
-        pod = cluster.wait_for_pod("engine", "the pod to restart", is_back)
+        pod = cluster.restart_sandbox(self.first)
         report = init_report(pod)
         fetched = sum(report["stats"][f"{it}_bytes"] for it in ("read", "cache", "peer", "base"))
         check(report["ready"] and not fetched, "a restarted init container keeps its files", report)

@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 
 import cluster
-from cluster import CHECKOUT, run
+from cluster import CHECKOUT, Json, run
 from network import Relay
 
 # The network namespace is ours alone, so any port is free.
@@ -44,6 +44,13 @@ class Store:
     def url(self) -> str:
         """The store's address for pods."""
         return f"{self.location}?endpoint={self.relay.address}&insecure=1"
+
+    def settings(self, *more: str) -> Json:
+        """For an overlay: the ConfigMap `onggi`, with this store and `more`."""
+        # However full this machine's disk is, the node's cache must be allowed to keep builds.
+        floor = "ONGGI_CACHE_MIN_FREE=64MiB"
+        literals = {it.partition("=")[0]: it for it in (f"ONGGI_STORE={self.url}", floor, *more)}
+        return cluster.merged("onggi", *literals.values())
 
     def onggi(self, *arguments: str | Path, stdin: str = "") -> str:
         return run(self.binary, "--store", self.location, *arguments, stdin=stdin)

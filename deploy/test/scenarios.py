@@ -7,13 +7,19 @@ from collections.abc import Callable
 from pathlib import Path
 
 import cluster
+import identity
 import init_container
+import old_overlays
+import several_models
 from s3_store import Store
 
 Scenario = Callable[[Store, argparse.Namespace], None]
 
 SCENARIOS: dict[str, Scenario] = {
     "init-container": lambda store, args: init_container.check_all(store, args.corpus, args.python),
+    "several-models": lambda store, _: several_models.check_all(store),
+    "old-overlays": lambda store, _: old_overlays.check_all(store),
+    "identity": lambda store, _: identity.check_all(store),
 }
 
 

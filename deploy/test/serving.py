@@ -1,10 +1,9 @@
 """The longer run's engine: examples/worker, held to the tokens of the original build."""
 
 import json
-import re
-import shutil
 from pathlib import Path
 
+import python_image
 from cluster import (
     CHECKOUT,
     Failure,
@@ -40,39 +39,10 @@ for run_engine.PROMPTS in json.load(sys.stdin):
     run_engine.main()
 """
 
-PATHS = """
-import os, sys, sysconfig
-print(os.path.realpath(sys.executable), *map(sysconfig.get_path, ("stdlib", "purelib")), sep="\\n")
-"""
 
-
-def lay_out_image(python: Path, root: Path) -> None:
-    """What examples/worker/Dockerfile installs, taken from the corpus's Python."""
-    interpreter, stdlib, packages = map(Path, run(python, "-c", PATHS).splitlines())
-    library = root / "usr/local/lib" / stdlib.name
-    unused = shutil.ignore_patterns("site-packages", "test", "config-*", "*.opt-?.pyc")
-    shutil.copytree(stdlib, library, ignore=unused)
-    unused = shutil.ignore_patterns("tests", "*gpu_plugin*", "*npu_plugin*", *SOURCE_READERS)
-    for package in PACKAGES:
-        shutil.copytree(packages / package, library / "site-packages" / package, ignore=unused)
-
-    files = {
-        "usr/local/bin/python3": interpreter,
-        "app/worker.py": CHECKOUT / "examples/worker/worker.py",
-    }
-    # The shell and tools with which the checks look around.
-    busybox = Path(shutil.which("busybox") or "busybox")
-    files |= {f"bin/{applet}": busybox for applet in ("sh", "id", "find", "sha256sum", "touch")}
-    compiled = [interpreter, *(it for it in library.rglob("*.so*") if it.is_file())]
-    for linked in re.findall(r"(?m)^\t(?:\S+ => )?(/\S+) \(", run("ldd", *compiled)):
-        if not linked.startswith(str(root)):
-            files[linked.lstrip("/")] = Path(linked)
-            # A Python that is moved may look for its own library beside it.
-            if Path(linked).resolve().is_relative_to(stdlib.parent):
-                files[f"usr/local/lib/{Path(linked).name}"] = Path(linked)
-    for inside, source in files.items():
-        (root / inside).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(source, root / inside)
+def load_worker(python: Path) -> None:
+    program = CHECKOUT / "examples/worker/worker.py"
+    python_image.load("onggi-worker", python, program, PACKAGES, without=SOURCE_READERS)
 
 
 def check_warm_up(pod: Json) -> None:

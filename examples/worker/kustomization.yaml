@@ -14,7 +14,7 @@ patches:
           spec:
             containers:
               - name: engine
-                image: onggi-worker:0.1.0
+                image: onggi-worker:0.2.0
                 command: [python3, /app/worker.py, /models/ready, --host=0.0.0.0]
                 ports:
                   - name: http

@@ -11,7 +11,11 @@ spec:
       labels:
         app.kubernetes.io/name: engine
         onggi-peer-client: "true"
+      annotations:
+        # EKS would give the service account's role to every container. List your sidecars too.
+        eks.amazonaws.com/skip-containers: engine
     spec:
+      serviceAccountName: onggi-store-reader
       automountServiceAccountToken: false
       securityContext:
         runAsNonRoot: true
@@ -19,7 +23,7 @@ spec:
           type: RuntimeDefault
       initContainers:
         - name: prepare
-          image: onggi:0.1.0
+          image: onggi:0.2.0
           command: [onggi]
           args:
             - prepare
@@ -41,6 +45,8 @@ spec:
                 name: onggi
             - secretRef:
                 name: onggi-reader
+                # Absent under workload identity.
+                optional: true
             - secretRef:
                 name: onggi-peer-token
           terminationMessagePolicy: FallbackToLogsOnError
@@ -48,6 +54,8 @@ spec:
             requests:
               cpu: 250m
               memory: 256Mi
+              # The model's size. On this container it outlasts a patch of the engine's resources.
+              ephemeral-storage: 20Gi
             limits:
               memory: 256Mi
           securityContext:

@@ -14,6 +14,7 @@ spec:
             app.kubernetes.io/name: onggi-gc
         spec:
           restartPolicy: Never
+          serviceAccountName: onggi-store-collector
           automountServiceAccountToken: false
           securityContext:
             runAsNonRoot: true
@@ -23,7 +24,7 @@ spec:
               type: RuntimeDefault
           containers:
             - name: gc
-              image: onggi:0.1.0
+              image: onggi:0.2.0
               command: [onggi]
               # A digest that a Deployment pins stays usable for this long after its last ref.
               args: [gc, --grace=7d, --timeout=6h, --json]
@@ -32,11 +33,14 @@ spec:
                     name: onggi
                 - secretRef:
                     name: onggi-collector
+                    # Absent under workload identity.
+                    optional: true
               terminationMessagePolicy: FallbackToLogsOnError
               resources:
                 requests:
                   cpu: 100m
                   memory: 256Mi
+                  ephemeral-storage: 64Mi
                 limits:
                   memory: 1Gi
               securityContext:

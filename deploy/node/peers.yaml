@@ -10,7 +10,10 @@ spec:
     metadata:
       labels:
         app.kubernetes.io/name: onggi-peer
+      annotations:
+        eks.amazonaws.com/skip-containers: make-cache
     spec:
+      serviceAccountName: onggi-store-reader
       automountServiceAccountToken: false
       securityContext:
         seccompProfile:
@@ -25,6 +28,7 @@ spec:
             requests:
               cpu: 10m
               memory: 32Mi
+              ephemeral-storage: 64Mi
             limits:
               memory: 32Mi
           securityContext:
@@ -39,7 +43,7 @@ spec:
               mountPath: /node
       containers:
         - name: peer
-          image: onggi:0.1.0
+          image: onggi:0.2.0
           command: [onggi]
           args:
             - peer
@@ -53,6 +57,8 @@ spec:
                 name: onggi
             - secretRef:
                 name: onggi-reader
+                # Absent under workload identity.
+                optional: true
             - secretRef:
                 name: onggi-peer-token
           ports:
@@ -75,6 +81,7 @@ spec:
             requests:
               cpu: 100m
               memory: 128Mi
+              ephemeral-storage: 64Mi
             limits:
               memory: 256Mi
           securityContext:
@@ -120,6 +127,13 @@ spec:
   ingress:
     - from:
         - podSelector:
+            matchLabels:
+              onggi-peer-client: "true"
+        # Pods elsewhere need the label on their namespace too.
+        - namespaceSelector:
+            matchLabels:
+              onggi-peer-client: "true"
+          podSelector:
             matchLabels:
               onggi-peer-client: "true"
       ports:
