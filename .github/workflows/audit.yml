@@ -19,7 +19,7 @@ jobs:
     runs-on: ubuntu-24.04
     timeout-minutes: 20
     steps:
-      - uses: actions/checkout@v5
+      - uses: actions/checkout@v7
       - run: cargo install --locked cargo-audit
       # Unmaintained crates only warn: serde_yaml and fs2 are known to be.
       - run: cargo audit --deny unsound --deny yanked

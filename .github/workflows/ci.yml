@@ -20,11 +20,16 @@ jobs:
   # `deploy` is left out: its cluster needs cgroup v1, which hosted runners lack.
   test:
     runs-on: ubuntu-24.04
-    timeout-minutes: 90
+    timeout-minutes: 120
     steps:
-      - uses: actions/checkout@v5
+      - uses: actions/checkout@v7
+        with:
+          # The compatibility tests build an earlier release from the history.
+          fetch-depth: 0
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal -c clippy -c rustfmt
-      - uses: mamba-org/setup-micromamba@v2
+      # .ci/run installs the programs that it lacks, with these and apt-get.
+      - uses: mamba-org/setup-micromamba@v3
+      - run: sudo apt-get update && sudo apt-get install -y python3-venv
       - name: Lint and test, as root
         run: |
           git config --global --add safe.directory "$PWD"
@@ -40,7 +45,7 @@ jobs:
       AWS_SECRET_ACCESS_KEY: throw-away-secret
       AWS_REGION: us-east-1
     steps:
-      - uses: actions/checkout@v5
+      - uses: actions/checkout@v7
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal
       - run: cargo build --locked
       - name: Start VersityGW
@@ -61,17 +66,20 @@ jobs:
     runs-on: ubuntu-24.04
     timeout-minutes: 45
     steps:
-      - uses: actions/checkout@v5
+      - uses: actions/checkout@v7
       - run: docker build -f deploy/Dockerfile -t onggi .
       - run: docker run --rm --read-only onggi --version
       - name: Render the manifests
-        run: for folder in deploy/base deploy/prefetch examples/worker; do kubectl kustomize "$folder"; done
+        run: |
+          for folder in deploy/{base,client,gc,kserve,node,prefetch,workload} examples/{compile-cache,worker}; do
+            kubectl kustomize "$folder"
+          done
 
   install:
     runs-on: ubuntu-24.04
     timeout-minutes: 45
     steps:
-      - uses: actions/checkout@v5
+      - uses: actions/checkout@v7
         with:
           # Cargo cannot install from a shallow clone.
           fetch-depth: 0

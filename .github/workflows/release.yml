@@ -21,46 +21,67 @@ jobs:
   binary:
     strategy:
       matrix:
-        # An older Ubuntu, so that the binaries need only glibc 2.35.
         include:
-          - {arch: amd64, runner: ubuntu-22.04}
-          - {arch: arm64, runner: ubuntu-22.04-arm}
+          - {arch: amd64, runner: ubuntu-24.04}
+          - {arch: arm64, runner: ubuntu-24.04-arm}
     runs-on: ${{ matrix.runner }}
-    timeout-minutes: 60
+    # An older glibc than the runner's, so that the binaries run on older systems.
+    container:
+      image: rust:1.95-bookworm
+      # Reaps the processes that tests leave to PID 1.
+      options: --init
+    timeout-minutes: 90
     env:
       ARCH: ${{ matrix.arch }}
     steps:
-      - uses: actions/checkout@v5
+      - uses: actions/checkout@v7
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal
       - run: cargo test --locked
       - run: cargo build --locked --release
       - name: Check the version against the tag
         run: test "$(target/release/onggi --version)" = "onggi ${GITHUB_REF_NAME#v}"
+      - name: Check that glibc 2.35 is enough
+        shell: bash
+        run: |
+          newest=$(objdump -T target/release/onggi | grep -oP 'GLIBC_2\.\K[0-9]+' | sort -n | tail -n 1)
+          test "$newest" -le 35
       - run: ONGGI=target/release/onggi sh examples/quick-start/run
       - run: tar -czf "onggi-${GITHUB_REF_NAME#v}-linux-$ARCH.tar.gz" README.md README.ko.md -C target/release onggi
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           name: binary-${{ matrix.arch }}
           path: onggi-*.tar.gz
 
+  chart:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 10
+    steps:
+      - uses: actions/checkout@v7
+      - run: scripts/check-version "${GITHUB_REF_NAME#v}"
+      - run: helm package deploy/chart
+      - uses: actions/upload-artifact@v7
+        with:
+          name: chart
+          path: onggi-*.tgz
+
   publish:
-    needs: [ci, binary]
+    needs: [ci, binary, chart]
     runs-on: ubuntu-24.04
     permissions:
       contents: write
     steps:
-      - uses: actions/download-artifact@v5
+      - uses: actions/download-artifact@v8
         with:
-          pattern: binary-*
+          pattern: "{binary-*,chart}"
           merge-multiple: true
-      - run: sha256sum onggi-*.tar.gz >SHA256SUMS
-      - run: gh release create "$GITHUB_REF_NAME" --verify-tag --generate-notes onggi-*.tar.gz SHA256SUMS
+      - run: sha256sum onggi-*.tar.gz onggi-*.tgz >SHA256SUMS
+      - run: gh release create "$GITHUB_REF_NAME" --verify-tag --generate-notes onggi-* SHA256SUMS
         env:
           GH_TOKEN: ${{ github.token }}
           GH_REPO: ${{ github.repository }}
 
   image:
-    needs: [ci, binary]
+    needs: [ci, binary, chart]
     if: vars.IMAGE != ''
     strategy:
       matrix:
@@ -73,7 +94,7 @@ jobs:
       IMAGE: ${{ vars.IMAGE }}
       ARCH: ${{ matrix.arch }}
     steps:
-      - uses: actions/checkout@v5
+      - uses: actions/checkout@v7
       - run: docker build -f deploy/Dockerfile -t "$IMAGE:${GITHUB_REF_NAME#v}-$ARCH" .
       - run: docker run --rm --read-only "$IMAGE:${GITHUB_REF_NAME#v}-$ARCH" --version
       - run: |
