@@ -9,6 +9,9 @@ use sha2::{Digest as _, Sha256};
 use crate::error::{Error, Result};
 use crate::text::escaped;
 
+/// How many digits of a digest tables show, and so the fewest that may be typed.
+const SHORT_DIGITS: usize = 12;
+
 macro_rules! byte_id {
     ($(#[$doc:meta])* $name:ident, $len:literal, $prefix:literal) => {
         $(#[$doc])*
@@ -87,7 +90,7 @@ impl Digest {
 
     /// Enough of the digest to tell artifacts apart in a table.
     pub fn short(&self) -> String {
-        format!("sha256:{}", hex::encode(&self.0[..6]))
+        format!("sha256:{}", &self.hex()[..SHORT_DIGITS])
     }
 }
 
@@ -101,6 +104,43 @@ impl FromStr for Digest {
             Error::invalid(format!("'{}' is not a digest", escaped(text)))
                 .hint("write sha256: followed by all 64 hex digits")
         })
+    }
+}
+
+/// The first 12 to 64 hex digits of a digest, in lower case.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DigestPrefix(String);
+
+impl DigestPrefix {
+    pub fn hex(&self) -> &str {
+        &self.0
+    }
+
+    pub fn matches(&self, digest: Digest) -> bool {
+        digest.hex().starts_with(&self.0)
+    }
+}
+
+impl FromStr for DigestPrefix {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let lower = text.to_ascii_lowercase();
+        let is_prefix = |hex: &&str| {
+            (SHORT_DIGITS..=64).contains(&hex.len()) && hex.bytes().all(|b| b.is_ascii_hexdigit())
+        };
+        lower.strip_prefix("sha256:").filter(is_prefix).map(|hex| Self(hex.into())).ok_or_else(
+            || {
+                Error::invalid(format!("'{}' is not a digest", escaped(text)))
+                    .hint("write sha256: followed by 12 to 64 hex digits")
+            },
+        )
+    }
+}
+
+impl fmt::Display for DigestPrefix {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "sha256:{}", self.0)
     }
 }
 

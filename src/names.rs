@@ -5,8 +5,9 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 use unicode_normalization::UnicodeNormalization;
+use wildmatch::WildMatchPattern;
 
-use crate::digest::Digest;
+use crate::digest::{Digest, DigestPrefix};
 use crate::error::{Error, Result};
 use crate::text::escaped;
 
@@ -26,6 +27,8 @@ pub struct Pattern(String);
 pub enum Artifact {
     Ref(RefName),
     Digest(Digest),
+    /// A shortened digest, which only a store can resolve.
+    Prefix(DigestPrefix),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -75,15 +78,46 @@ impl Pattern {
         self.0.split('*').next().unwrap_or_default()
     }
 
+    /// The one name that a pattern without a `*` matches.
+    pub fn as_name(&self) -> Option<RefName> {
+        (!self.0.contains('*')).then(|| RefName(self.0.clone()))
+    }
+
     pub fn matches(&self, name: &RefName) -> bool {
-        let Some((wild, last)) = self.0.rsplit_once('*') else {
-            return self.0 == name.0;
-        };
-        let middle = name.0.strip_prefix(self.prefix()).and_then(|rest| rest.strip_suffix(last));
-        let mut parts = wild.split('*').skip(1);
-        middle
-            .and_then(|middle| parts.try_fold(middle, |rest, part| Some(rest.split_once(part)?.1)))
-            .is_some()
+        // No name holds a NUL, so nothing matches a single character.
+        WildMatchPattern::<'*', '\0'>::new(&self.0).matches(&name.0)
+    }
+}
+
+/// Two patterns with one `*` each, which stands for the same text in both.
+#[derive(Clone, Debug)]
+pub struct Renaming {
+    from: Pattern,
+    to: Pattern,
+}
+
+impl Renaming {
+    pub fn new(from: Pattern, to: Pattern) -> Result<Self> {
+        if [&from, &to].iter().all(|pattern| pattern.0.matches('*').count() == 1) {
+            return Ok(Self { from, to });
+        }
+        Err(Error::invalid(format!("'{from}' and '{to}' must hold one * each, or none"))
+            .hint("write two patterns such as 'staging/*' 'prod/*'"))
+    }
+
+    pub fn sources(&self) -> &Pattern {
+        &self.from
+    }
+
+    pub fn targets(&self) -> &Pattern {
+        &self.to
+    }
+
+    /// The new name for one that the first pattern matches. Fails if that is no valid ref.
+    pub fn apply(&self, name: &RefName) -> Result<RefName> {
+        let start = self.from.prefix().len();
+        let wild = &name.0[start..][..name.0.len() + 1 - self.from.0.len()];
+        self.to.0.replacen('*', wild, 1).parse()
     }
 }
 
@@ -116,7 +150,7 @@ impl FromStr for Artifact {
 
     fn from_str(text: &str) -> Result<Self> {
         if looks_like_digest(text) {
-            text.parse().map(Self::Digest)
+            text.parse().map(Self::Digest).or_else(|_| text.parse().map(Self::Prefix))
         } else {
             text.parse().map(Self::Ref)
         }
@@ -146,10 +180,10 @@ impl TryFrom<String> for Candidate {
 impl From<Candidate> for String {
     fn from(candidate: Candidate) -> Self {
         match candidate {
-            Candidate::Named(Artifact::Digest(digest)) => digest.to_string(),
             Candidate::Named(Artifact::Ref(RefName(text))) | Candidate::Pattern(Pattern(text)) => {
                 text
             }
+            Candidate::Named(digest) => digest.to_string(),
         }
     }
 }
@@ -177,6 +211,7 @@ impl fmt::Display for Artifact {
         match self {
             Self::Ref(name) => name.fmt(f),
             Self::Digest(digest) => digest.fmt(f),
+            Self::Prefix(prefix) => prefix.fmt(f),
         }
     }
 }
@@ -206,6 +241,28 @@ mod tests {
             assert!(name.parse::<RefName>().is_err(), "{name:?}");
         }
         assert!("x".repeat(512).parse::<RefName>().is_ok());
+    }
+
+    #[test]
+    fn a_digest_may_be_cut_to_twelve_digits() {
+        let parse = |digits: usize| format!("SHA256:{}", "A".repeat(digits)).parse::<Artifact>();
+        assert_eq!(parse(12).unwrap().to_string(), "sha256:aaaaaaaaaaaa");
+        assert!(matches!(parse(63), Ok(Artifact::Prefix(_))));
+        assert_eq!(parse(64).unwrap(), Artifact::Digest(Digest([0xaa; 32])));
+        assert!(parse(11).is_err() && parse(65).is_err());
+        assert!("sha256:../../aaaaaaaaaaaa".parse::<Artifact>().is_err());
+    }
+
+    #[test]
+    fn a_renaming_carries_over_what_the_star_matched() {
+        let rename = |from: &str, to: &str, name: &str| {
+            let renaming = Renaming::new(from.parse()?, to.parse()?)?;
+            renaming.apply(&name.parse()?).map(|name| name.0)
+        };
+        assert_eq!(rename("staging/*", "prod/*", "staging/a/b").unwrap(), "prod/a/b");
+        assert_eq!(rename("라마/*-rc", "*/v1", "라마/가-rc-rc").unwrap(), "가-rc/v1");
+        assert!(rename("a*", "*", "a").is_err() && rename("a*", "b", "a").is_err());
+        assert!(rename("*/*", "*/*", "a/b").is_err());
     }
 
     #[test]

@@ -97,6 +97,17 @@ impl RecordKey {
     pub fn prefix(digest: Digest) -> String {
         format!("{RECORDS}{}.", digest.hex())
     }
+
+    /// The same key, saying that its artifact was stored without a ref. A collector can then tell
+    /// the record from one whose ref a restore has yet to bring.
+    pub fn without_ref(mut self) -> Self {
+        self.nonce.0[12..].fill(0);
+        self
+    }
+
+    pub fn is_without_ref(self) -> bool {
+        self == self.without_ref()
+    }
 }
 
 impl Key for RecordKey {

@@ -1,17 +1,20 @@
 //! The small objects of a store: its header, and the bodies of refs, marks and leases.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::wire::{Magic, Reader, VERSION, Writer, malformed};
+use crate::digest::Digest;
 use crate::error::{Error, Result};
-use crate::names::{Candidate, RefName};
+use crate::names::{Artifact, Candidate, RefName};
 use crate::text::escaped;
 
 pub const MAX_HEADER_BYTES: u64 = 64 << 10;
 pub const MAX_NOTE_BYTES: u64 = 64 << 20;
+const MAX_ACTOR_BYTES: usize = 512;
+const MAX_LABEL_BYTES: usize = 32 << 10;
 const STORE_FORMAT: &str = "onggi.store";
 
 #[derive(Serialize, Deserialize)]
@@ -64,10 +67,39 @@ pub trait Note: Serialize + DeserializeOwned {
     }
 }
 
-/// The body of a ref's entry and of its seal. All else about a version is in the key.
+/// The body of a ref's entry and of its seal. What the version names is in the key.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RefNote {
     pub name: RefName,
+    /// What the writer saw the ref name, which still tells once gc has deleted that version.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub previous: Option<Digest>,
+    #[serde(flatten)]
+    pub provenance: Provenance,
+}
+
+/// What the writer of a ref's version says about it. Nothing checks that it is true.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Provenance {
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub actor: Option<String>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub labels: BTreeMap<String, String>,
+}
+
+impl Provenance {
+    /// Keeps a note within [`MAX_HEADER_BYTES`], which is all that any release reads of one.
+    pub fn check(&self) -> Result<()> {
+        if self.actor.as_ref().is_some_and(|actor| actor.len() > MAX_ACTOR_BYTES) {
+            return Err(Error::invalid("the actor is longer than 512 bytes").hint("shorten it"));
+        }
+        let labels = serde_json::to_vec(&self.labels).expect("labels are plain data");
+        if labels.len() > MAX_LABEL_BYTES {
+            return Err(Error::invalid("the labels are larger than 32 KiB in all")
+                .hint("give a link to long text instead"));
+        }
+        Ok(())
+    }
 }
 
 /// Keys that may be deleted at any moment, or that are damaged. No writer may rely on them.
@@ -85,17 +117,22 @@ pub struct LeaseNote {
     pub began: Option<u64>,
     /// What the holder is going to read.
     pub holds: Vec<Candidate>,
+    /// The holder reads and uploads nothing under this lease, so it keeps only `holds`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub pin: bool,
 }
 
 impl RefNote {
     pub fn new(name: RefName) -> Self {
-        Self { name }
+        Self { name, previous: None, provenance: Provenance::default() }
     }
 }
 
 impl LeaseNote {
-    pub fn new(seconds: u32, holds: Vec<Candidate>) -> Self {
-        Self { seconds, began: None, holds }
+    /// Leaves out shortened digests, which would make the lease unreadable to the first release.
+    pub fn new(seconds: u32, mut holds: Vec<Candidate>) -> Self {
+        holds.retain(|held| !matches!(held, Candidate::Named(Artifact::Prefix(_))));
+        Self { seconds, began: None, holds, pin: false }
     }
 }
 
@@ -129,7 +166,7 @@ mod tests {
     }
 
     #[test]
-    fn released_marks_and_leases_decode() {
+    fn released_notes_decode() {
         let note = |magic: &str, json: &str| {
             let mut bytes = [magic.as_bytes(), &[1, 0, 0, 0], json.as_bytes()].concat();
             bytes.put_checksum();
@@ -140,6 +177,8 @@ mod tests {
         let lease =
             LeaseNote::decode(&note("ONGGILSE", r#"{"seconds":120,"began":7,"holds":["a/*"]}"#));
         let holds = vec!["a/*".parse().unwrap()];
-        assert_eq!(lease.unwrap(), LeaseNote { seconds: 120, began: Some(7), holds });
+        assert_eq!(lease.unwrap(), LeaseNote { began: Some(7), ..LeaseNote::new(120, holds) });
+        let version = RefNote::decode(&note("ONGGIREF", r#"{"name":"a"}"#));
+        assert_eq!(version.unwrap(), RefNote::new("a".parse().unwrap()));
     }
 }

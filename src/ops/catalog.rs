@@ -1,26 +1,39 @@
 //! `ls` and `inspect`: what a store holds.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, UNIX_EPOCH};
 
 use serde::Serialize;
 
+use super::history::timestamp;
 use crate::digest::Digest;
-use crate::error::Result;
+use crate::error::{Error, Kind, Result, Setting};
+use crate::format::bundle::Bundle;
 use crate::format::manifest::Manifest;
 use crate::names::{Artifact, Pattern, RefName};
-use crate::profile::Profile;
+use crate::node::destination::published;
+use crate::profile::{Assignment, Profile};
 use crate::runtime::Operation;
 use crate::store::{History, StoreHandle, Version};
+use crate::text::escaped;
 
 const VERSIONS_SHOWN: usize = 20;
-/// The end of the year 9999.
-const LAST_PRINTABLE: Duration = Duration::from_secs(253_402_300_799);
+
+#[derive(Clone, Debug, Default)]
+pub struct ListFilter {
+    /// Only the refs whose profile has all these values.
+    pub having: Vec<Assignment>,
+    /// Only the refs whose profile, given this value, is that of no ref that matches the pattern.
+    pub missing: Option<Assignment>,
+}
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Listing {
     pub refs: Vec<ListedRef>,
+    /// If no ref matches, the pattern that was probably meant.
+    #[serde(skip)]
+    pub meant: Option<Pattern>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -39,6 +52,7 @@ pub struct Inspection {
     /// All that name the artifact now.
     pub refs: Vec<RefName>,
     pub history: Vec<PastVersion>,
+    pub signatures: Vec<Bundle>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -48,7 +62,12 @@ pub struct PastVersion {
     pub time: String,
 }
 
-pub async fn list(op: &Operation, store: &StoreHandle, pattern: &Pattern) -> Result<Listing> {
+pub async fn list(
+    op: &Operation,
+    store: &StoreHandle,
+    pattern: &Pattern,
+    filter: &ListFilter,
+) -> Result<Listing> {
     let store = &store.open(op).await?;
     let refs = store.find_refs(pattern).await?;
     let digests: BTreeSet<Digest> = refs.values().copied().collect();
@@ -70,7 +89,63 @@ pub async fn list(op: &Operation, store: &StoreHandle, pattern: &Pattern) -> Res
             error: artifact.err().map(ToString::to_string),
         }
     };
-    Ok(Listing { refs: refs.into_iter().map(row).collect() })
+    let meant = match pattern.as_name().filter(|_| refs.is_empty()) {
+        Some(name) => store.pattern_meant(&name).await,
+        None => None,
+    };
+    Ok(Listing { refs: filter.apply(refs.into_iter().map(row).collect()), meant })
+}
+
+impl ListFilter {
+    fn apply(&self, mut rows: Vec<ListedRef>) -> Vec<ListedRef> {
+        if let Some(wanted) = &self.missing {
+            let others = |profile: &Profile| {
+                let mut fields = profile.fields();
+                fields.retain(|(field, _)| field != wanted.field());
+                fields
+            };
+            let profiles = rows.iter().filter_map(|row| row.profile.as_ref());
+            let covered: BTreeSet<_> = profiles.filter(|it| it.has(wanted)).map(others).collect();
+            rows.retain(|row| {
+                row.profile.as_ref().is_some_and(|it| !covered.contains(&others(it)))
+            });
+        }
+        for wanted in &self.having {
+            rows.retain(|row| row.profile.as_ref().is_some_and(|profile| profile.has(wanted)));
+        }
+        rows
+    }
+}
+
+pub async fn manifest(
+    op: &Operation,
+    store: &StoreHandle,
+    artifact: &Artifact,
+) -> Result<Arc<Manifest>> {
+    let store = store.open(op).await?;
+    store.manifest(store.resolve(artifact).await?).await
+}
+
+pub async fn bundles(
+    op: &Operation,
+    store: &StoreHandle,
+    artifact: &Artifact,
+) -> Result<(Digest, Vec<Bundle>)> {
+    let store = store.open(op).await?;
+    let digest = store.resolve(artifact).await?;
+    let (_, bundles) = futures::try_join!(store.manifest(digest), store.bundles(digest))?;
+    Ok((digest, bundles))
+}
+
+/// What onggi delivered to `dir`, by its receipt. The files are not looked at.
+pub async fn delivered_to(op: &Operation, dir: &Path) -> Result<Arc<Manifest>> {
+    let folder = dir.to_owned();
+    let found = op.disk().run(move || published(&folder)).await;
+    found.map(|tree| tree.record.manifest.clone()).ok_or_else(|| {
+        let cause = format!("{} has no receipt of a delivery", escaped(dir.display()));
+        let hint = "check the path, or compare the folder with `onggi verify ARTIFACT --dir DIR`";
+        Error::new(Kind::NotFound, cause).adjust(Setting::Destination, hint)
+    })
 }
 
 /// `on_history` hears of a ref's history first, since that is the way back from a damaged artifact.
@@ -82,7 +157,6 @@ pub async fn inspect(
 ) -> Result<Inspection> {
     let store = store.open(op).await?;
     let (digest, history) = match artifact {
-        Artifact::Digest(digest) => (*digest, Vec::new()),
         Artifact::Ref(name) => {
             let history = store.history(name).await?;
             let versions = past_versions(&history);
@@ -92,24 +166,20 @@ pub async fn inspect(
             };
             (digest, versions)
         }
+        digest => (store.resolve(digest).await?, Vec::new()),
     };
-    let manifest = store.manifest(digest).await?;
+    let (manifest, signatures) = futures::try_join!(store.manifest(digest), store.bundles(digest))?;
     let all_refs = store.find_refs(&Pattern::everything()).await?.into_iter();
     let refs = all_refs.filter(|(_, to)| *to == digest).map(|(name, _)| name).collect();
-    Ok(Inspection { manifest, refs, history })
+    Ok(Inspection { manifest, refs, history, signatures })
 }
 
 /// Newest first.
 fn past_versions(history: &History) -> Vec<PastVersion> {
     let change = |version: &Version| {
-        let time = humantime::format_rfc3339_seconds(
-            version.sealed?.clamp(UNIX_EPOCH, UNIX_EPOCH + LAST_PRINTABLE),
-        );
-        version
-            .is_visible()
-            .then(|| PastVersion { manifest: version.id.target, time: time.to_string() })
+        Some(PastVersion { manifest: version.id.target, time: timestamp(version.sealed?) })
     };
-    let mut changes: Vec<_> = history.0.iter().filter_map(change).collect();
+    let mut changes: Vec<_> = history.visible().filter_map(change).collect();
     changes.dedup_by_key(|change| change.manifest);
     changes.into_iter().rev().take(VERSIONS_SHOWN).collect()
 }

@@ -1,1 +1,60 @@
-//! `sign`: adding signatures to artifacts.
+//! `sign`: adding a signature to artifacts that are in the store.
+
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use crate::digest::Digest;
+use crate::error::{Error, Result, Setting};
+use crate::format::bundle::Bundle;
+use crate::names::{Candidate, RefName};
+use crate::runtime::Operation;
+use crate::signing::SigningKey;
+use crate::store::{Found, Signatures, StoreHandle};
+
+pub enum Signer {
+    Key(Arc<SigningKey>),
+    /// A signature that was made elsewhere. Only whoever has its public key can check it.
+    Bundle(Bundle),
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Signed {
+    pub manifest: Digest,
+    pub refs: Vec<RefName>,
+    /// False if it had this signature, or one by this key, already.
+    pub added: bool,
+}
+
+/// Signs nothing unless it can sign all that `candidates` name.
+pub async fn sign(
+    op: &Operation,
+    store: &StoreHandle,
+    candidates: &[Candidate],
+    signer: &Signer,
+) -> Result<Vec<Signed>> {
+    let store = &store.open(op).await?;
+    let _lease = store.lease(candidates.to_vec()).await?;
+    let found = store.resolve_all(candidates).await?;
+    let signatures = &match signer {
+        Signer::Key(key) => Signatures { bundles: Vec::new(), key: Some(key.clone()) },
+        Signer::Bundle(bundle) => {
+            if let Some(other) = found.keys().find(|&&digest| digest != bundle.digest) {
+                let cause = format!("the bundle signs {}, not {other}", bundle.digest);
+                let hint = "sign exactly what `onggi inspect --manifest` prints for that artifact";
+                return Err(Error::invalid(cause).adjust(Setting::Trust, hint));
+            }
+            Signatures { bundles: vec![bundle.clone()], key: None }
+        }
+    };
+    store.expect_lookups(found.len()).await?;
+    let digests: Vec<Digest> = found.keys().copied().collect();
+    store.each(digests, |digest| async move { store.manifest(digest).await.map(drop) }).await?;
+
+    let marks = &store.marks().await?;
+    let sign = |(manifest, Found { refs, .. }): (Digest, Found)| async move {
+        let added = store.secure_signatures(manifest, &mut signatures.clone(), marks).await?;
+        Ok(Signed { manifest, refs, added })
+    };
+    store.each(found, sign).await
+}

@@ -6,15 +6,17 @@ use std::fmt::Debug;
 use std::sync::Arc;
 
 use crate::digest::{Checksum, Digest, Nonce};
+use crate::format::bundle::{Bundle, MAX_BUNDLE_BYTES};
 use crate::format::codec::{MAX_FRAME_BYTES, decode_frame, encode_frame};
 use crate::format::index::{decode_index, encode_index};
-use crate::format::keys::{IndexKey, Key, LeaseKey, MarkKey, RecordKey, RefKey};
+use crate::format::keys::{IndexKey, Key, LeaseKey, MarkKey, RecordKey, RefKey, SignatureKey};
 use crate::format::manifest::Manifest;
 use crate::format::notes::{LeaseNote, MarkNote, Note, RefNote, check_header};
 use crate::format::pack::{Head, MAX_STREAM_BYTES, NewPack, PackId, tables_len};
 use crate::format::receipt::{decode_header, encode_header};
 use crate::format::record::{RECIPE, Record, decode_manifest, encode_manifest, encode_section};
 use crate::format::wire::Writer;
+use crate::names::{Artifact, Candidate, Renaming};
 use crate::node::peer::wire::{AnswerReader, Item, Request};
 
 const SUM: usize = size_of::<Checksum>();
@@ -65,9 +67,43 @@ pub fn keys(bytes: &[u8]) -> bool {
     }
     let text = &String::from_utf8_lossy(bytes);
     let as_data = reads::<PackId>(text) + reads::<RecordKey>(text) + reads::<IndexKey>(text);
+    let as_data = as_data + reads::<SignatureKey>(text);
     let kinds = as_data + reads::<RefKey>(text) + reads::<MarkKey>(text) + reads::<LeaseKey>(text);
     assert!(kinds <= 1);
     kinds == 1
+}
+
+/// A signature. What is stored again must say the same, on one line.
+pub fn bundle(bytes: &[u8]) -> bool {
+    let Ok(bundle) = Bundle::decode(bytes) else { return false };
+    assert!(bundle.json().len() as u64 <= MAX_BUNDLE_BYTES && !bundle.json().contains('\n'));
+    let again = Bundle::decode(bundle.json().as_bytes()).unwrap();
+    let says = |it: Bundle| (it.digest, it.signature, it.key_hint);
+    assert_eq!(says(again), says(bundle));
+    true
+}
+
+/// A ref, a digest that may be shortened, or a pattern.
+pub fn candidate(bytes: &[u8]) -> bool {
+    let Ok(candidate) = String::from_utf8_lossy(bytes).parse::<Candidate>() else { return false };
+    let text = String::from(candidate.clone());
+    assert_eq!(text.parse::<Candidate>().unwrap(), candidate);
+    match candidate {
+        Candidate::Named(Artifact::Prefix(prefix)) => {
+            assert!(prefix.matches(format!("sha256:{:0<64}", prefix.hex()).parse().unwrap()));
+        }
+        Candidate::Pattern(pattern) => {
+            // A digit composes with no character around it.
+            let name = text.replace('*', "0").parse();
+            let renaming = Renaming::new(pattern.clone(), pattern.clone());
+            assert!(name.iter().all(|name| pattern.matches(name)));
+            if let (Ok(name), Ok(renaming)) = (name, renaming) {
+                assert_eq!(renaming.apply(&name).unwrap(), name);
+            }
+        }
+        Candidate::Named(_) => {}
+    }
+    true
 }
 
 /// A manifest's JSON.

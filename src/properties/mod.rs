@@ -82,7 +82,10 @@ macro_rules! parsers {
     )+};
 }
 
-parsers!(frame, index, keys, manifest, notes, pack, peer, profile, receipt, recipe, record);
+parsers!(
+    bundle, candidate, frame, index, keys, manifest, notes, pack, peer, profile, receipt, recipe,
+    record
+);
 
 #[test]
 fn frames_of_every_width_and_phase_read_back() {

@@ -3,11 +3,14 @@
 use std::sync::{Arc, LazyLock};
 
 use crate::digest::{Checksum, Digest, FileHash, Nonce, StreamId};
+use crate::format::bundle::Bundle;
 use crate::format::codec::encode_frame;
 use crate::format::index::{IndexEntry, PackOrigin, encode_index};
-use crate::format::keys::{IndexKey, Key, Label, LeaseKey, MarkKey, RecordKey, VersionId};
+use crate::format::keys::{
+    IndexKey, Key, Label, LeaseKey, MarkKey, RecordKey, SignatureKey, VersionId,
+};
 use crate::format::manifest::{Entry, Manifest, Node};
-use crate::format::notes::{self, LeaseNote, MarkNote, Note, RefNote};
+use crate::format::notes::{self, LeaseNote, MarkNote, Note, Provenance, RefNote};
 use crate::format::pack::{Chunk, Frame, NewPack};
 use crate::format::receipt::{self, Clock, Identity};
 use crate::format::recipe::{Extent, FileRecipe, Recipe, Stream};
@@ -116,6 +119,7 @@ pub fn keys() -> Vec<Vec<u8>> {
         MarkKey(NONCE).key(),
         LeaseKey(NONCE).key(),
         IndexKey(NONCE).key(),
+        SignatureKey { digest, nonce: NONCE }.key(),
     ];
     keys.map(String::into_bytes).into()
 }
@@ -127,12 +131,31 @@ pub fn manifest() -> Vec<Vec<u8>> {
 pub fn notes() -> Vec<Vec<u8>> {
     let holds = ["llama/*", "라마", &Digest::of(b"").to_string()].map(|c| c.parse().unwrap());
     let keys = keys().into_iter().take(2).map(|key| String::from_utf8(key).unwrap()).collect();
+    let labels = [("commit".into(), "4f2a \"é\"".into())].into();
+    let provenance = Provenance { actor: Some("ci@builder".into()), labels };
+    let version = RefNote::new("llama/b4".parse().unwrap());
+    let lease = LeaseNote::new(120, holds.into());
     vec![
         notes::encode_header(),
-        unsealed(&RefNote { name: "llama/b4".parse().unwrap() }.encode()),
+        unsealed(&version.encode()),
+        unsealed(&RefNote { previous: Some(Digest::of(b"")), provenance, ..version }.encode()),
         unsealed(&MarkNote { keys }.encode()),
-        unsealed(&LeaseNote { seconds: 120, began: Some(1 << 31), holds: holds.into() }.encode()),
+        unsealed(&LeaseNote { pin: true, ..lease.clone() }.encode()),
+        unsealed(&LeaseNote { began: Some(1 << 31), ..lease }.encode()),
     ]
+}
+
+pub fn bundle() -> Vec<Vec<u8>> {
+    let plain = Bundle::new(Digest::of(b""), &[0x30; 70], b"key").json().to_owned();
+    let logged = plain.replacen('{', "{\n \"tlogEntries\": [{\"logIndex\": 7, \"x\": 1.5e3}],", 1);
+    vec![plain.into(), logged.into()]
+}
+
+pub fn candidate() -> Vec<Vec<u8>> {
+    let digest = Digest::of(b"");
+    [digest.to_string(), digest.short(), "라마/b4".into(), "staging/*-rc".into()]
+        .map(Vec::from)
+        .into()
 }
 
 pub fn pack() -> Vec<Vec<u8>> {

@@ -7,7 +7,7 @@ use rand::RngExt;
 use rand::rngs::StdRng;
 
 use super::bucket::Request;
-use super::commands::{Command, REFS, TREE_COUNT, Target};
+use super::commands::{Command, REFS, RELEASES_START, TREE_COUNT, Target};
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
 const COLLECT_ALL: Command = Command::Collect(Duration::ZERO);
@@ -24,10 +24,16 @@ pub enum Theme {
     Sealing,
     /// A reader's artifact is replaced, removed or repacked.
     Reading,
+    /// A writer names a signed artifact that is being collected.
+    Signing,
+    /// Promotions and rollbacks, beside collectors that keep each ref's last two versions.
+    Releasing,
 }
 
-pub const THEMES: [Theme; 5] =
-    [Theme::Crowd, Theme::Reuse, Theme::Duplicate, Theme::Sealing, Theme::Reading];
+pub const THEMES: [Theme; 7] = {
+    use Theme::*;
+    [Crowd, Reuse, Duplicate, Sealing, Reading, Signing, Releasing]
+};
 
 /// A verb, and text that the key holds.
 pub type Calls = (&'static str, &'static str);
@@ -51,6 +57,7 @@ const BEFORE_MARK: Stop = Stop::Before(("put", "marks/"));
 const BEFORE_LISTING_RECORDS: Stop = Stop::Before(("list", "records/"));
 const BEFORE_DELETING_ENTRY: Stop = Stop::Before(("delete", ".entry"));
 const BEFORE_DELETING_RECORD: Stop = Stop::Before(("delete", "records/"));
+const BEFORE_DELETING_SIGNATURE: Stop = Stop::Before(("delete", ".sig"));
 const BEFORE_DELETING_PACK: Stop = Stop::Before(("delete", "packs/"));
 const BEFORE_READING_PACK: Stop = Stop::Before(("get", "packs/"));
 const WHILE_LISTING_REFS: Stop = Stop::After(("list", "refs/"));
@@ -64,6 +71,7 @@ const COLLECTOR_STOPS: &[Stop] = &[
     BEFORE_MARK,
     BEFORE_DELETING_ENTRY,
     BEFORE_DELETING_RECORD,
+    BEFORE_DELETING_SIGNATURE,
     BEFORE_DELETING_PACK,
 ];
 
@@ -143,6 +151,33 @@ pub fn actors(theme: Theme, random: &mut StdRng) -> (Vec<Actor>, usize) {
             actors.push(actor(random, vec![write], &[BEFORE_SEAL], 0.8, 0.3));
             actors.push(actor(random, vec![COLLECT_ALL; 2], COLLECTOR_STOPS, 0.15, 0.5));
         }
+        Theme::Signing => {
+            let tag = Command::Tag(Target::Tree(2), "c");
+            let others = [Command::PushSigned(2, "c"), Command::Push(2, Some("c"))];
+            let write = pick(random, &[tag, tag, Command::Rollback("a"), others[0], others[1]]);
+            let stops = [BEFORE_LISTING_RECORDS, BEFORE_ENTRY, BEFORE_SEAL];
+            actors.push(actor(random, vec![write], &stops, 0.6, 0.2));
+            let stops = [BEFORE_DELETING_RECORD, BEFORE_DELETING_SIGNATURE, BEFORE_DELETING_PACK];
+            actors.push(actor(random, vec![COLLECT_ALL], &stops, 0.6, 0.5));
+            let third =
+                [Command::CollectAsFirstRelease, COLLECT_ALL, Command::Sign(Target::Tree(2))];
+            let third = pick(random, &third);
+            actors.push(actor(random, vec![third], &stops, 0.3, 0.5));
+        }
+        Theme::Releasing => {
+            start = RELEASES_START;
+            let (promote, roll_back) = (Command::Promote, Command::Rollback("a"));
+            let first = pick(random, &[promote, promote, Command::PushSigned(3, "a"), roll_back]);
+            actors.push(actor(random, vec![first], &[BEFORE_SEAL, AFTER_SEAL], 0.9, 0.0));
+            let second = pick(random, &[promote, promote, roll_back, Command::Rollback("c")]);
+            actors.push(actor(random, vec![second], &[WHILE_LISTING_REFS], 0.5, 0.3));
+            for _ in 0..2 {
+                let collect = vec![Command::CollectKeepingTwo];
+                let mut collector = actor(random, collect, &[BEFORE_MARK], 0.3, 0.5);
+                collector.stops.push(BEFORE_DELETING_ENTRY);
+                actors.push(collector);
+            }
+        }
     }
     (actors, start)
 }
@@ -154,12 +189,16 @@ fn any_target(random: &mut StdRng) -> Target {
 
 fn any_write(random: &mut StdRng) -> Command {
     let (name, tree) = (pick(random, &REFS), random.random_range(0..TREE_COUNT));
-    match random.random_range(0..10) {
-        0..4 => Command::Push(tree, Some(name)),
+    match random.random_range(0..13) {
+        0..3 => Command::Push(tree, Some(name)),
+        3 => Command::PushSigned(tree, name),
         4 => Command::Push(tree, None),
         5..7 => Command::Tag(any_target(random), name),
         7..9 => Command::Remove(name),
-        _ => Command::CopyIn(name),
+        9 => Command::CopyIn(name),
+        10 => Command::Sign(any_target(random)),
+        11 => Command::Promote,
+        _ => Command::Rollback(name),
     }
 }
 
@@ -169,6 +208,7 @@ fn any_read(random: &mut StdRng) -> Command {
 }
 
 fn any_collection(random: &mut StdRng) -> Command {
-    let minute = Duration::from_secs(60);
-    Command::Collect(pick(random, &[Duration::ZERO, Duration::ZERO, Duration::ZERO, minute, DAY]))
+    let with_grace = [Duration::from_secs(60), DAY].map(Command::Collect);
+    let others = [Command::CollectKeepingTwo, Command::CollectAsFirstRelease];
+    pick(random, &[&[COLLECT_ALL; 3][..], &with_grace, &others].concat())
 }

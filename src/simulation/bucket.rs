@@ -1,6 +1,6 @@
 //! An object store in memory, and the backend through which a simulated process calls it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 use std::sync::Arc;
@@ -13,7 +13,9 @@ use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::backend::{Backend, Body, Download, Object, Page};
+use crate::digest::Digest;
 use crate::error::{Error, Kind, Result};
+use crate::format::keys::RecordKey;
 
 #[derive(Clone, Debug)]
 pub enum Request {
@@ -56,6 +58,9 @@ pub struct Bucket {
     pub page_size: usize,
     /// Whether listings go in the order of the keys' hashes.
     pub is_scrambled: bool,
+    /// The keys that the store knows to have been copied in by another tool.
+    pub copies: BTreeSet<String>,
+    pub listings_tell_copies: bool,
 }
 
 /// When the stores that schedules start from were written.
@@ -65,7 +70,13 @@ pub fn long_ago() -> SystemTime {
 
 impl Bucket {
     pub fn new() -> Self {
-        Self { objects: BTreeMap::new(), page_size: 1000, is_scrambled: false }
+        let (objects, copies) = Default::default();
+        Self { objects, page_size: 1000, is_scrambled: false, copies, listings_tell_copies: true }
+    }
+
+    /// The records of `digest`, and its signatures.
+    pub fn records_and_signatures(&self, digest: Digest) -> (Vec<String>, Vec<String>) {
+        self.under(&RecordKey::prefix(digest)).cloned().partition(|key| !key.ends_with(".sig"))
     }
 
     pub fn under<'a>(&'a self, prefix: &'a str) -> impl Iterator<Item = &'a String> {
@@ -96,7 +107,8 @@ impl Bucket {
 
     fn stat(&self, key: &str) -> Option<Object> {
         let (bytes, modified) = self.objects.get(key)?;
-        Some(Object::new(key, bytes.len() as u64, *modified))
+        let is_copy = Some(self.copies.contains(key));
+        Some(Object { is_copy, ..Object::new(key, bytes.len() as u64, *modified) })
     }
 
     fn page(&self, prefix: &str, after: Option<&str>) -> Page {
@@ -111,7 +123,9 @@ impl Bucket {
         keys.sort_unstable();
         let next = (keys.len() > self.page_size).then(|| keys[self.page_size - 1].1.into());
         let objects = keys.iter().take(self.page_size).filter_map(|(_, key)| self.stat(key));
-        Page { objects: objects.collect(), next }
+        let listed =
+            |it: Object| Object { is_copy: it.is_copy.filter(|_| self.listings_tell_copies), ..it };
+        Page { objects: objects.map(listed).collect(), next }
     }
 }
 

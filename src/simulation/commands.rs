@@ -12,13 +12,16 @@ use tempfile::TempDir;
 use super::bucket::{Bucket, Link};
 use crate::digest::Digest;
 use crate::error::{Error, Kind, Result};
-use crate::names::{Artifact, Candidate, RefName};
+use crate::format::notes::Provenance;
+use crate::names::{Artifact, Candidate, RefName, Renaming};
 use crate::node::destination::PublishOptions;
 use crate::ops::deliver::DeliveryOptions;
+use crate::ops::refs::{RefOptions, RemoveOptions, TagOptions, TagSource};
 use crate::ops::select::Query;
-use crate::ops::{copy, gc, prepare, push, refs};
+use crate::ops::{copy, gc, prepare, push, refs, sign};
 use crate::profile;
 use crate::runtime::{CLEANUP_TIMEOUT, Operation, Runtime};
+use crate::signing::SigningKey;
 use crate::store::StoreHandle;
 use crate::tree::ScanOptions;
 
@@ -26,6 +29,10 @@ use crate::tree::ScanOptions;
 const TREES: [&[u8]; 5] = [&[0, 1, 2], &[0, 3], &[1, 4], &[4, 5], &[0, 1, 2, 3, 4, 5, 6, 7, 8, 9]];
 pub const TREE_COUNT: usize = TREES.len();
 pub const REFS: [&str; 3] = ["a", "b", "c"];
+/// What `Command::Promote` takes, and what it writes.
+pub const PROMOTED: [(Ref, Ref); 2] = [("a", "c"), ("a2", "c2")];
+/// The store that schedules about releases start from.
+pub const RELEASES_START: usize = 2;
 
 pub type Ref = &'static str;
 
@@ -40,25 +47,41 @@ pub enum Target {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Command {
     Push(usize, Option<Ref>),
+    PushSigned(usize, Ref),
+    Sign(Target),
     Tag(Target, Ref),
+    /// From `a*` to `c*`, signing on the way.
+    Promote,
+    Rollback(Ref),
     Remove(Ref),
-    /// From a store in which each ref names a tree of its own.
+    /// From a store in which each ref names a signed tree of its own.
     CopyIn(Ref),
     CopyOut(Target),
     Prepare(Target),
     Collect(Duration),
+    /// Without a grace period, as is the next.
+    CollectKeepingTwo,
+    CollectAsFirstRelease,
 }
 
-/// What a command that succeeded has promised: that this ref now names this, or nothing.
-pub type Promise = Option<(Ref, Option<Digest>)>;
+impl Command {
+    pub fn is_collection(self) -> bool {
+        matches!(self, Self::Collect(_) | Self::CollectKeepingTwo | Self::CollectAsFirstRelease)
+    }
+}
+
+/// What a command that succeeded has promised: that each of these refs now names this, or nothing.
+pub type Promise = Vec<(RefName, Option<Digest>)>;
 
 pub struct Fixtures {
     folder: TempDir,
     trees: Vec<PathBuf>,
     pub digests: Vec<Digest>,
     archive: Arc<Mutex<Bucket>>,
-    /// Stores to start from: `a` and `b` name the first two trees and the third is garbage; and the
-    /// same with `a` removed, which leaves a pack to repack.
+    key: Arc<SigningKey>,
+    /// Stores to start from. In the first, `a` and `b` name the first two trees and the third is
+    /// garbage; the first and the third are signed. The second has `a` removed, which leaves a pack
+    /// to repack. In the last, `a` has named two trees, and there is an `a2`.
     pub starts: Vec<Bucket>,
 }
 
@@ -71,7 +94,7 @@ fn files_of(tree: usize) -> BTreeMap<PathBuf, Vec<u8>> {
     TREES[tree].iter().map(|&piece| (piece.to_string().into(), content(piece))).collect()
 }
 
-fn direct(bucket: &Arc<Mutex<Bucket>>) -> StoreHandle {
+pub fn direct(bucket: &Arc<Mutex<Bucket>>) -> StoreHandle {
     StoreHandle::over(Arc::new(Link::Direct(bucket.clone())), None)
 }
 
@@ -88,23 +111,26 @@ impl Fixtures {
         };
         let trees = (0..TREE_COUNT).map(tree).collect();
         let archive = Arc::new(Mutex::new(Bucket::new()));
-        let mut fixtures = Self { folder, trees, digests: Vec::new(), archive, starts: Vec::new() };
+        let key = SigningKey::from_pem(&rcgen::KeyPair::generate().unwrap().serialize_pem());
+        let (key, digests, starts) = (Arc::new(key.unwrap()), Vec::new(), Vec::new());
+        let mut fixtures = Self { folder, trees, digests, archive, key, starts };
 
         let runtime = Runtime::seeded(u64::MAX);
         let (scope, store) = (runtime.begin(), direct(&fixtures.archive));
         // The largest first, so that a copy from here has larger packs than a push would make.
         let names = [Some("b"), Some("c"), Some("a"), None, None];
         for (tree, name) in names.into_iter().enumerate().rev() {
-            let digest = fixtures.push(scope.op(), &store, tree, name).await.unwrap();
+            let digest = fixtures.push(scope.op(), &store, tree, name, true).await.unwrap();
             fixtures.digests.insert(0, digest);
         }
         scope.finish(CLEANUP_TIMEOUT).await;
 
+        use Command::{Push, PushSigned, Remove, Sign};
         let bucket = Arc::new(Mutex::new(Bucket::new()));
         let store = direct(&bucket);
-        let pushes = [(0, Some("a")), (1, Some("b")), (2, None)];
-        let pushes = pushes.map(|(tree, name)| Command::Push(tree, name));
-        for commands in [&pushes[..], &[Command::Remove("a")]] {
+        let first = [PushSigned(0, "a"), Push(1, Some("b")), Push(2, None), Sign(Target::Tree(2))];
+        let releases = [Push(0, Some("a")), PushSigned(2, "a"), Push(1, Some("a2"))];
+        for commands in [&first[..], &[Remove("a")], &releases] {
             let scope = runtime.begin();
             for &command in commands {
                 fixtures.run(command, scope.op(), &store).await.unwrap();
@@ -129,39 +155,83 @@ impl Fixtures {
         op: &Operation,
         store: &StoreHandle,
     ) -> Result<Promise> {
+        let pushed = |to: Option<Ref>, it| to.map(|to| (name(to), Some(it))).into_iter().collect();
+        let no_promise = |()| Promise::new();
+        let keeping = |keep_last| gc::GcOptions { keep_last, ..gc::GcOptions::new(Duration::ZERO) };
         match command {
-            Command::Push(tree, to) => {
-                let digest = self.push(op, store, tree, to).await?;
-                Ok(to.map(|to| (to, Some(digest))))
+            Command::Push(tree, to) => Ok(pushed(to, self.push(op, store, tree, to, false).await?)),
+            Command::PushSigned(tree, to) => {
+                Ok(pushed(Some(to), self.push(op, store, tree, Some(to), true).await?))
+            }
+            Command::Sign(target) => {
+                let signer = sign::Signer::Key(self.key.clone());
+                sign::sign(op, store, &[self.candidate(target)], &signer).await.map(|_| Vec::new())
             }
             Command::Tag(target, to) => {
                 let Candidate::Named(artifact) = self.candidate(target) else { unreachable!() };
-                Ok(Some((to, Some(refs::tag(op, store, &artifact, &name(to)).await?.manifest))))
+                let source = TagSource::One(artifact, name(to));
+                let tagged = refs::tag(op, store, &source, &TagOptions::default()).await?;
+                Ok(vec![(name(to), tagged.manifest)])
+            }
+            Command::Promote => {
+                let source = TagSource::Promotion(Renaming::new("a*".parse()?, "c*".parse()?)?);
+                let options = TagOptions { refs: self.ref_options(true), ..TagOptions::default() };
+                let named = refs::tag(op, store, &source, &options).await?.named.into_iter();
+                Ok(named.map(|(name, digest)| (name, Some(digest))).collect())
+            }
+            Command::Rollback(which) => {
+                let (pattern, provenance) = (which.parse()?, Provenance::default());
+                let changes =
+                    refs::rollback(op, store, &pattern, &provenance, false).await?.changes;
+                Ok(changes.into_iter().map(|change| (change.name, Some(change.manifest))).collect())
             }
             Command::Remove(gone) => {
-                refs::remove(op, store, &[name(gone)]).await.map(|_| Some((gone, None)))
+                refs::remove(op, store, &[gone.parse()?], &RemoveOptions::default()).await?;
+                Ok(vec![(name(gone), None)])
             }
             Command::CopyIn(which) => {
-                let from = direct(&self.archive);
                 let copied =
-                    copy::copy(op, &from, store, &[self.candidate(Target::Ref(which))]).await?;
-                Ok(Some((which, Some(copied[0].manifest))))
+                    self.copy(op, &direct(&self.archive), store, Target::Ref(which)).await?;
+                Ok(pushed(Some(which), copied[0].manifest))
             }
             Command::CopyOut(target) => {
                 let to = direct(&Arc::new(Mutex::new(Bucket::new())));
-                for copied in copy::copy(op, store, &to, &[self.candidate(target)]).await? {
+                for copied in self.copy(op, store, &to, target).await? {
                     let candidate = Artifact::Digest(copied.manifest).into();
                     self.prepare(op, &to, candidate).await.expect("a copy is whole");
                 }
-                Ok(None)
+                Ok(Promise::new())
             }
             Command::Prepare(target) => {
-                self.prepare(op, store, self.candidate(target)).await.map(|()| None)
+                self.prepare(op, store, self.candidate(target)).await.map(no_promise)
             }
             Command::Collect(grace) => {
-                gc::collect(op, store, &gc::GcOptions { grace, dry_run: false }).await.map(|_| None)
+                gc::collect(op, store, &gc::GcOptions::new(grace)).await.map(drop).map(no_promise)
+            }
+            Command::CollectKeepingTwo => {
+                gc::collect(op, store, &keeping(2)).await.map(drop).map(no_promise)
+            }
+            Command::CollectAsFirstRelease => {
+                let store = store.open(op).await?.as_first_release();
+                gc::collect_in(&store, &keeping(1)).await.map(drop).map(no_promise)
             }
         }
+    }
+
+    fn ref_options(&self, signs: bool) -> RefOptions {
+        RefOptions { sign_key: signs.then(|| self.key.clone()), ..RefOptions::default() }
+    }
+
+    async fn copy(
+        &self,
+        op: &Operation,
+        from: &StoreHandle,
+        to: &StoreHandle,
+        target: Target,
+    ) -> Result<Vec<copy::Copied>> {
+        let options = copy::CopyOptions::default();
+        let report = copy::copy(op, from, to, &[self.candidate(target)], &options).await?;
+        report.outcome().map(|()| report.artifacts)
     }
 
     async fn push(
@@ -170,10 +240,12 @@ impl Fixtures {
         store: &StoreHandle,
         tree: usize,
         to: Option<Ref>,
+        signs: bool,
     ) -> Result<Digest> {
         let options = push::PushOptions {
             scan: ScanOptions { normalize_modes: true, ..ScanOptions::default() },
             refs: to.into_iter().map(name).collect(),
+            ref_options: self.ref_options(signs),
             profile: Some(profile::sample()),
             ..push::PushOptions::default()
         };

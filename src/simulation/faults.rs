@@ -9,6 +9,8 @@ use tokio::time::Instant;
 use super::actors::pick;
 use super::bucket::{Request, long_ago};
 
+/// The cause of every error that a fault gives.
+pub const INJECTED: &str = "injected";
 /// S3 refuses a request that was signed longer ago than this.
 const LONGEST_REQUEST: Duration = Duration::from_secs(15 * 60);
 

@@ -36,7 +36,7 @@ async fn store_after(take_lease: impl AsyncFnOnce(&Store)) -> StoreHandle {
 }
 
 async fn removed(store: &StoreHandle) -> usize {
-    collect(&Operation::seeded(2), store, &GcOptions { grace: Duration::ZERO, dry_run: false })
+    collect(&Operation::seeded(2), store, &GcOptions::new(Duration::ZERO))
         .await
         .unwrap()
         .removed
@@ -72,4 +72,18 @@ async fn a_lease_that_cannot_be_read_holds_everything_for_an_hour() {
     assert_eq!(removed(&store).await, 0);
     sleep(2 * MINUTE).await;
     assert_eq!(removed(&store).await, 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pin_holds_its_digests_for_its_life_and_nothing_else() {
+    let digests = Fixtures::new().await.digests;
+    for (pinned, removed_at_once) in [(digests[0], 0), (digests[1], 1)] {
+        let pin = async |store: &Store| store.pin("owner", &[pinned], 600 * MINUTE).await.unwrap();
+        let store = store_after(pin).await;
+        assert_eq!(removed(&store).await, removed_at_once);
+        sleep(599 * MINUTE).await;
+        assert_eq!(removed(&store).await, 0);
+        sleep(2 * MINUTE).await;
+        assert_eq!(removed(&store).await, 1 - removed_at_once);
+    }
 }

@@ -1,5 +1,5 @@
-//! A seeded simulation of writers, readers and collectors on one faulty store. docs/gc.md says what
-//! it covers and how to run more of it.
+//! A seeded simulation of writers, readers and collectors on one faulty store.
+//! docs/internals/testing.md says what it covers and how to run more of it.
 
 mod actors;
 mod bucket;
@@ -7,6 +7,7 @@ mod commands;
 mod faults;
 mod leases;
 mod oracle;
+mod restore;
 mod schedule;
 
 use std::ops::Range;
@@ -20,7 +21,7 @@ use crate::store::Step;
 
 /// Set it to a range such as `0..100000` to run those seeds instead of the usual ones.
 const SEEDS_VARIABLE: &str = "SIMULATION_SEEDS";
-const USUAL_SEEDS: Range<u64> = 0..2000;
+const USUAL_SEEDS: Range<u64> = 0..2800;
 /// Among these, some schedule must show the loss that a step prevents.
 const SEARCHED_SEEDS: Range<u64> = 0..60_000;
 
@@ -64,9 +65,11 @@ fn the_invariants_hold_in_every_schedule() {
     println!("{total:#?}");
     if chosen_seeds().is_none() {
         let commands = ["Push", "Tag", "Remove", "CopyIn", "CopyOut", "Prepare", "Collect"];
+        let releases = ["PushSigned", "Sign", "Promote", "Rollback"];
+        let collections = ["CollectKeepingTwo", "CollectAsFirstRelease"];
+        let commands = commands.into_iter().chain(releases).chain(collections);
         let others = ["packs repacked", "LostReply", "LandsLate", "Killed", "clock jumps"];
-        for what in commands.map(|it| format!("{it} ok")).into_iter().chain(others.map(Into::into))
-        {
+        for what in commands.map(|it| format!("{it} ok")).chain(others.map(Into::into)) {
             assert!(total.get(&what) > Some(&50), "too few of: {what}");
         }
     }
@@ -116,6 +119,10 @@ mod loses_without {
         confirming_keys_before_the_seal: ConfirmKeysBeforeSeal in Reuse,
         reading_marks_after_the_seal: ReadMarksAfterSeal in Sealing,
         confirming_the_entry: ConfirmEntryAfterSeal in Sealing,
+        signing_before_the_seal: SignBeforeSeal in Signing,
+        rewriting_marked_signatures: RewriteMarkedSignatures in Signing,
+        reading_signatures_first: ReadSignaturesFirst in Signing,
+        relying_only_on_settled_versions: RelyOnlyOnSettledVersions in Releasing,
         taking_a_lease: TakeLease in Reading,
         listing_records_again: ListRecordsAgain in Reading,
         marking_an_unsealed_entry: MarkUnsealedEntry in Sealing,
@@ -126,6 +133,8 @@ mod loses_without {
         firm_versions: SupersedeOnlyByFirmVersions in Sealing,
         an_unmarked_keeper: KeepAnUnmarkedRecord in Duplicate,
         a_whole_keeper: KeepAWholeRecord in Reuse,
+        deleting_signatures_last: DeleteSignaturesLast in Signing,
+        counting_only_firm_versions: CountOnlyFirmVersions in Releasing,
         heeding_leases: HeedLeases in Reading,
         allowing_for_late_seals: AllowForLateSeals in Reading,
         holding_deleted_entries: HoldDeletedEntriesForReaders in Sealing,

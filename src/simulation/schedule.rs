@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep};
 use super::actors::{Actor, Stop, THEMES, Theme, actors, is_one_of, pick};
 use super::bucket::{Bucket, Call, Link, Reply, Request};
 use super::commands::{Command, Fixtures, Promise, Target};
-use super::faults::{Fault, FaultModel};
+use super::faults::{Fault, FaultModel, INJECTED};
 use super::oracle::{Oracle, Violation};
 use crate::error::{Error, Kind, Result};
 use crate::runtime::Runtime;
@@ -92,12 +92,13 @@ pub async fn play(fixtures: Arc<Fixtures>, seed: u64, omitted: Option<Step>) -> 
     let mut bucket = fixtures.starts[start].clone();
     bucket.page_size = pick(&mut random, &[1, 3, 1000, 1000, 1000]);
     bucket.is_scrambled = random.random_bool(0.5);
+    let digests = fixtures.digests.clone();
     let mut schedule = Schedule {
         fixtures,
         omitted,
         faults: FaultModel::new(&mut random),
         random,
-        oracle: Oracle::new(&bucket),
+        oracle: Oracle::new(&bucket, digests, theme_of(seed) == Theme::Releasing),
         bucket,
         actors,
         turn: None,
@@ -161,6 +162,7 @@ impl Schedule {
     fn take_in(&mut self) -> Result<(), Violation> {
         while let Ok(Call { process, request, reply }) = self.calls.1.try_recv() {
             let Process { actor, is_killed, .. } = self.processes[process];
+            self.oracle.sent(process, &request);
             if !self.actors[actor].may_lease && is_one_of(("put", "leases/"), &request) {
                 self.oracle.unprotect(process);
                 let _ = reply.send(Err(Error::new(Kind::Denied, "no lease")));
@@ -182,7 +184,7 @@ impl Schedule {
                     let name = format!("{command:?}");
                     let name = name.split('(').next().unwrap_or_default();
                     self.count(format!("{name} {}", if outcome.is_ok() { "ok" } else { "failed" }));
-                    self.oracle.ended(process, command, &outcome, &self.fixtures.digests)?;
+                    self.oracle.ended(&self.bucket, process, &outcome)?;
                 }
             }
         }
@@ -254,7 +256,7 @@ impl Schedule {
     fn start(&mut self, actor: usize) {
         let (process, command) = (self.processes.len(), self.actors[actor].commands.remove(0));
         self.trace.push(format!("{process}: {command:?}"));
-        self.oracle.began(process);
+        self.oracle.began(&self.bucket, process, command);
         let scope = Runtime::seeded(self.random.random()).begin();
         let link = Link::Scheduled(process, self.calls.0.clone());
         let store = StoreHandle::over(Arc::new(link), self.omitted);
@@ -291,13 +293,16 @@ impl Schedule {
         if is_one_of(("delete", "packs/"), request) {
             self.count("packs deleted".into());
         } else if is_one_of(("put", "packs/"), request)
-            && matches!(self.processes[process].command, Command::Collect(_))
+            && self.processes[process].command.is_collection()
         {
             self.count("packs repacked".into());
         }
         fault.into_iter().for_each(|fault| self.count(format!("{fault:?}")));
 
-        let failure = Error::new(Kind::Unavailable, "injected");
+        if fault.is_some() {
+            self.oracle.faulted(process);
+        }
+        let failure = Error::new(Kind::Unavailable, INJECTED);
         match fault {
             Some(Fault::Cancelled | Fault::Killed) => {
                 self.processes[process].cancel.abort();

@@ -1,4 +1,4 @@
-//! The writer's order, shared by `push`, `tag`, `copy` and `rm-ref`: announce, then look.
+//! The writer's order, shared by every command that writes a ref: announce, then look.
 //!
 //! An entry is a root as soon as it exists. A collector marks before it reads the refs, and a writer
 //! writes its entry before it reads the marks, so at least one of them sees the other.
@@ -8,17 +8,18 @@ use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt};
 
-use super::{Marks, Step, Store};
+use super::records::PackSurvey;
+use super::{Marks, Signatures, Step, Store};
 use crate::digest::Digest;
 use crate::error::{Error, Kind, Result, Setting};
 use crate::format::keys::{Key, Label, MAX_SEQUENCE, RecordKey, VersionId};
-use crate::format::notes::{Note, RefNote};
+use crate::format::notes::{Note, Provenance, RefNote};
 use crate::format::pack::PackRef;
 use crate::format::record::Record;
-use crate::names::{Artifact, RefName};
+use crate::names::RefName;
 
 /// Each further round needs a collector to have marked what the round before just wrote.
-const MOST_ROUNDS: usize = 12;
+pub const MOST_ROUNDS: usize = 12;
 const PACKS_REWRITTEN_AT_ONCE: usize = 3;
 
 #[must_use]
@@ -29,41 +30,60 @@ pub enum CommitOutcome {
     Lost(Error),
 }
 
-type Entries = Vec<(RefName, VersionId)>;
+/// An artifact whose packs have been written, and the refs that are to name it.
+pub struct Commit<'a> {
+    pub record: Arc<Record>,
+    /// The record's key, if it is in the store already.
+    pub stored: Option<RecordKey>,
+    pub refs: &'a [RefName],
+    pub provenance: &'a Provenance,
+    /// Gains those that the store has, in case another commit is needed.
+    pub signatures: &'a mut Signatures,
+}
+
+type Entries = Vec<(RefNote, VersionId)>;
 
 impl Store {
-    /// Makes `refs` name `record`, whose packs have been written. `stored` is the record's key if it
-    /// is in the store already. The caller holds a lease.
-    pub async fn commit(
-        self: &Arc<Self>,
-        mut record: Arc<Record>,
-        mut stored: Option<RecordKey>,
-        refs: &[RefName],
-    ) -> Result<CommitOutcome> {
+    /// The caller holds a lease.
+    pub async fn commit(self: &Arc<Self>, commit: Commit<'_>) -> Result<CommitOutcome> {
+        let Commit { mut record, mut stored, refs, provenance, signatures } = commit;
+        let digest = record.digest();
         let mut pending: BTreeSet<RefName> = refs.iter().cloned().collect();
         // Without a ref, only the age of a record holds the artifact, so it must be a new one.
         stored = stored.filter(|_| !refs.is_empty());
         for _ in 0..MOST_ROUNDS {
             let key = match stored.take() {
                 Some(key) => key,
-                None => self.put_record(&record).await?,
+                None => self.put_record(&record, refs.is_empty()).await?,
             };
-            let entries = self.put_entries(&pending, Some(record.digest())).await?;
+            let entries = self.put_entries(&pending, Some(digest), provenance).await?;
 
             // In this order: a mark outlives its deletions, so a key that is unmarked and then
             // present is safe from every collector that has not seen the entry.
             let marks = self.marks_for(Step::ReadMarksBeforeSeal).await?;
-            let (missing, has_record) = if self.performs(Step::ConfirmKeysBeforeSeal) {
+            let confirming = async {
+                if !self.performs(Step::ConfirmKeysBeforeSeal) {
+                    return Ok((PackSurvey::default(), true));
+                }
                 let has_record = async { Ok(self.client.stat(&key.key()).await?.is_some()) };
-                futures::try_join!(self.missing_packs(&record), has_record)?
-            } else {
-                (Vec::new(), true)
+                futures::try_join!(self.survey_packs(&record), has_record)
             };
+            let signing = async {
+                match self.performs(Step::SignBeforeSeal) {
+                    true => self.secure_signatures(digest, signatures, &marks).await,
+                    false => Ok(false),
+                }
+            };
+            let ((PackSurvey { missing, .. }, has_record), _) =
+                futures::try_join!(confirming, signing)?;
             let marked: Vec<PackRef> =
                 record.recipe.packs().filter(|pack| marks.names(&pack.id.key())).copied().collect();
 
             if missing.is_empty() && marked.is_empty() && has_record && !marks.names(&key.key()) {
                 pending = self.seal(entries, &marks).await?;
+                if !self.performs(Step::SignBeforeSeal) {
+                    self.secure_signatures(digest, signatures, &marks).await?;
+                }
                 if pending.is_empty() {
                     return Ok(CommitOutcome::Committed);
                 }
@@ -83,37 +103,17 @@ impl Store {
         Err(outrun())
     }
 
-    /// Makes `name` name an artifact that is already in the store.
-    pub async fn tag(self: &Arc<Self>, artifact: &Artifact, name: &RefName) -> Result<Digest> {
-        let _lease = self.lease(vec![artifact.clone().into()]).await?;
-        let digest = self.resolve(artifact).await?;
-        let mut lost = outrun();
-        for _ in 0..MOST_ROUNDS {
-            let whole = self.whole_record(digest, &self.marks().await?).await?;
-            match self.commit(whole.record, Some(whole.key), std::slice::from_ref(name)).await? {
-                CommitOutcome::Committed => return Ok(digest),
-                CommitOutcome::Lost(error) => lost = error,
-            }
-        }
-        Err(lost
-            .about(format!("{digest} is damaged"))
-            .adjust(Setting::Artifact, super::REPAIR_HINT))
-    }
-
-    /// Removes refs, all of which must exist, and says what each named.
-    pub async fn remove_refs(&self, names: &[RefName]) -> Result<BTreeMap<RefName, Digest>> {
-        let resolve = |name: RefName| async move {
-            self.resolve(&Artifact::Ref(name.clone())).await.map(|digest| (name, digest))
-        };
-        let removed: BTreeMap<_, _> =
-            self.each(names.to_vec(), resolve).await?.into_iter().collect();
+    pub async fn remove_refs(
+        &self,
+        mut pending: BTreeSet<RefName>,
+        provenance: &Provenance,
+    ) -> Result<()> {
         let _lease = self.lease(Vec::new()).await?;
-        let mut pending: BTreeSet<RefName> = removed.keys().cloned().collect();
         for _ in 0..MOST_ROUNDS {
-            let entries = self.put_entries(&pending, None).await?;
+            let entries = self.put_entries(&pending, None, provenance).await?;
             pending = self.seal(entries, &Marks::default()).await?;
             if pending.is_empty() {
-                return Ok(removed);
+                return Ok(());
             }
         }
         Err(outrun())
@@ -127,6 +127,7 @@ impl Store {
         &self,
         names: &BTreeSet<RefName>,
         target: Option<Digest>,
+        provenance: &Provenance,
     ) -> Result<Entries> {
         self.each(names.clone(), |name| async move {
             let history = self.history(&name).await?;
@@ -136,9 +137,11 @@ impl Store {
                 return Err(Error::corrupt(cause).hint("use another name"));
             }
             let version = |nonce| VersionId { label: Label::of(&name), sequence, nonce, target };
-            let body = RefNote { name: name.clone() }.encode().into();
+            let (previous, provenance) = (history.target(), provenance.clone());
+            let note = RefNote { name: name.clone(), previous, provenance };
+            let body = note.encode().into();
             let id = version(self.client.put_new(|nonce| version(nonce).entry_key(), body).await?);
-            Ok((name, id))
+            Ok((note, id))
         })
         .await
     }
@@ -149,19 +152,19 @@ impl Store {
     async fn seal(&self, entries: Entries, known: &Marks) -> Result<BTreeSet<RefName>> {
         let (doomed, entries): (Entries, Entries) =
             entries.into_iter().partition(|(_, id)| known.names(&id.entry_key()));
-        self.each(entries.clone(), |(name, id)| async move {
-            self.client.put(&id.seal_key(), RefNote { name }.encode().into()).await
+        self.each(entries.clone(), |(note, id)| async move {
+            self.client.put(&id.seal_key(), note.encode().into()).await
         })
         .await?;
         let marks = &self.marks_for(Step::ReadMarksAfterSeal).await?;
-        let unsure = self.each(entries, |(name, id)| async move {
+        let unsure = self.each(entries, |(note, id)| async move {
             let holds = !marks.names(&id.entry_key())
                 && (!self.performs(Step::ConfirmEntryAfterSeal)
                     || self.client.stat(&id.entry_key()).await?.is_some());
-            Ok((!holds).then_some(name))
+            Ok((!holds).then_some(note.name))
         });
         let unsure = unsure.await?.into_iter().flatten();
-        Ok(unsure.chain(doomed.into_iter().map(|(name, _)| name)).collect())
+        Ok(unsure.chain(doomed.into_iter().map(|(note, _)| note.name)).collect())
     }
 
     /// Deletes entries that will never be sealed, which would otherwise wait for a collector.

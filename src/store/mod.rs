@@ -1,5 +1,5 @@
 //! A store: refs, records, packs, leases and marks, and the one procedure by which all writers
-//! commit. docs/gc.md gives the invariants and the order of operations that keeps them.
+//! commit. docs/internals/gc-protocol.md gives the invariants and the order of operations that keeps them.
 
 mod batch;
 mod commit;
@@ -19,10 +19,10 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use futures::{StreamExt, TryStreamExt};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, Once};
 
 pub use batch::{Batch, IndexObject};
-pub use commit::CommitOutcome;
+pub use commit::{Commit, CommitOutcome, MOST_ROUNDS};
 pub use handle::StoreHandle;
 pub use lease::Lease;
 pub use marks::Marks;
@@ -30,8 +30,9 @@ pub use packs::{BRIDGED_GAP, PACK_BYTES_AT_ONCE, PackTables, coalesce, damaged_f
 pub use records::{REPAIR_HINT, RecordSearch, StoredRecord};
 pub use refs::{Found, History, Version, histories_of};
 pub use safety::{Safety, Step};
+pub use signatures::Signatures;
 
-use crate::backend::Client;
+use crate::backend::{Client, Object};
 use crate::digest::Digest;
 use crate::error::Result;
 use crate::format::keys::{Key, MarkKey, RecordKey};
@@ -45,6 +46,7 @@ pub struct Store {
     marks_read: Mutex<BTreeMap<MarkKey, Arc<MarkNote>>>,
     /// Where records were last seen. Only a first guess: a miss lists them again.
     records_seen: Mutex<BTreeMap<Digest, Vec<RecordKey>>>,
+    warned_of_archive: Once,
     safety: Safety,
 }
 
@@ -56,12 +58,19 @@ pub struct Listed<K> {
     pub modified: SystemTime,
 }
 
+impl<K: Key> Listed<K> {
+    pub fn of(object: &Object) -> Option<Self> {
+        Some(Self { id: K::parse(&object.key)?, size: object.size, modified: object.modified })
+    }
+}
+
 impl Store {
     fn on(client: Client, safety: Safety) -> Arc<Self> {
         Arc::new(Self {
             client,
             marks_read: Mutex::default(),
             records_seen: Mutex::default(),
+            warned_of_archive: Once::new(),
             safety,
         })
     }
@@ -76,12 +85,7 @@ impl Store {
 
     /// Our keys of one kind that start with `prefix`, sorted.
     pub async fn list<K: Key>(&self, prefix: &str) -> Result<Vec<Listed<K>>> {
-        let objects = self.client.list(prefix).await?.into_iter();
-        Ok(objects
-            .filter_map(|o| {
-                Some(Listed { id: K::parse(&o.key)?, size: o.size, modified: o.modified })
-            })
-            .collect())
+        Ok(self.client.list(prefix).await?.iter().filter_map(Listed::of).collect())
     }
 
     /// How many objects of these sizes to work on at once, so as to hold about `bytes` at most.

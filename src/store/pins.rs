@@ -20,6 +20,6 @@ impl Store {
         }
         let holds = digests.iter().map(|&digest| Artifact::Digest(digest).into()).collect();
         let note = LeaseNote::new(life.as_secs().try_into().unwrap_or(u32::MAX), holds);
-        self.client.put(&key, note.encode().into()).await
+        self.client.put(&key, LeaseNote { pin: true, ..note }.encode().into()).await
     }
 }

@@ -6,12 +6,13 @@ use std::future::Future;
 use std::sync::Arc;
 
 use super::{Listed, Marks, Step, Store};
-use crate::digest::Digest;
+use crate::digest::{Digest, DigestPrefix};
 use crate::error::{Error, Kind, Result, Setting};
 use crate::format::keys::{self, Key, RecordKey};
 use crate::format::manifest::Manifest;
 use crate::format::pack::PackRef;
 use crate::format::record::{self, MAX_RECORD_BYTES, Record};
+use crate::names::{Artifact, Candidate};
 
 /// From this many digests on, one listing of all records is cheaper than one for each.
 const LIST_ALL_FROM: usize = 64;
@@ -24,6 +25,15 @@ pub const REPAIR_HINT: &str = "push the same files again with `onggi push --repa
 pub struct StoredRecord {
     pub key: RecordKey,
     pub record: Arc<Record>,
+}
+
+/// Those packs of a record that cannot be read now.
+#[derive(Default)]
+pub struct PackSurvey {
+    /// Absent, or of the wrong size.
+    pub missing: Vec<PackRef>,
+    /// Their keys.
+    pub archived: Vec<String>,
 }
 
 /// Goes through the records of one digest, each once, taking in those that appear meanwhile.
@@ -82,11 +92,7 @@ impl RecordSearch {
                 error.about(format!("{digest} is damaged")).adjust(Setting::Artifact, REPAIR_HINT)
             }
             Some(error) => error,
-            None => {
-                let cause = format!("there is no {digest} in {}", self.store.client.location());
-                Error::new(Kind::NotFound, cause)
-                    .hint("check the digest; if gc has collected it, push it again")
-            }
+            None => no_such_digest(digest, &self.store.client.location()),
         }
     }
 
@@ -146,11 +152,44 @@ impl Store {
         Ok(Some(StoredRecord { key, record: Arc::new(decoded?) }))
     }
 
-    pub async fn put_record(&self, record: &Record) -> Result<RecordKey> {
+    pub async fn put_record(&self, record: &Record, is_without_ref: bool) -> Result<RecordKey> {
         let (encoded, digest) = (record.encode()?, record.digest());
         let manifest_len = encoded.manifest_len;
-        let key = |nonce| RecordKey { digest, nonce, manifest_len };
+        let key = |nonce| {
+            let key = RecordKey { digest, nonce, manifest_len };
+            if is_without_ref { key.without_ref() } else { key }
+        };
         self.client.put_new(|nonce| key(nonce).key(), encoded.bytes.into()).await.map(key)
+    }
+
+    /// The one digest in the store that starts with `prefix`.
+    pub(super) async fn expand(&self, prefix: &DigestPrefix) -> Result<Digest> {
+        let location = self.client.location();
+        // Twice, since a listing that spans a repack can miss both the old record and the new.
+        for _ in 0..2 {
+            let listed = self.list::<RecordKey>(&[keys::RECORDS, prefix.hex()].concat()).await?;
+            let mut digests: Vec<_> = listed.iter().map(|record| record.id.digest).collect();
+            digests.dedup();
+            match digests[..] {
+                [] => {}
+                [digest] => return Ok(digest),
+                [first, second, ..] => {
+                    let cause = format!("both {first} and {second} start with {prefix}");
+                    return Err(Error::new(Kind::Ambiguous, cause).hint("give more digits"));
+                }
+            }
+        }
+        Err(no_such_digest(prefix, &location))
+    }
+
+    /// `candidates`, with shortened digests written out as a lease needs them.
+    pub async fn expand_prefixes(&self, mut candidates: Vec<Candidate>) -> Result<Vec<Candidate>> {
+        for candidate in &mut candidates {
+            if let Candidate::Named(Artifact::Prefix(prefix)) = candidate {
+                *candidate = Artifact::Digest(self.expand(prefix).await?).into();
+            }
+        }
+        Ok(candidates)
     }
 
     /// Whether the pack exists, at its full size.
@@ -159,33 +198,86 @@ impl Store {
         Ok(found.is_some_and(|object| object.size == u64::from(pack.size)))
     }
 
-    /// Those of the record's packs that are absent or have the wrong size.
-    pub async fn missing_packs(&self, record: &Record) -> Result<Vec<PackRef>> {
+    pub async fn survey_packs(&self, record: &Record) -> Result<PackSurvey> {
+        let stat =
+            |pack: PackRef| async move { Ok((pack, self.client.stat(&pack.id.key()).await?)) };
         let packs: Vec<PackRef> = record.recipe.packs().copied().collect();
-        let missing = self
-            .each(packs, |pack| async move { Ok((!self.has_pack(&pack).await?).then_some(pack)) });
-        Ok(missing.await?.into_iter().flatten().collect())
+        let mut survey = PackSurvey::default();
+        for (pack, found) in self.each(packs, stat).await? {
+            match found.filter(|object| object.size == u64::from(pack.size)) {
+                Some(object) => survey.archived.extend(object.archived.then_some(object.key)),
+                None => survey.missing.push(pack),
+            }
+        }
+        Ok(survey)
     }
 
-    /// A record of `digest` whose packs all exist, if possible one that no mark touches. Fails with
-    /// an error that `is_damage` if there is none.
+    /// A record of `digest` whose packs all exist, if possible one that no mark touches and that
+    /// needs nothing archived. Fails with an error that `is_damage` if there is none.
     pub async fn whole_record(
         self: &Arc<Self>,
         digest: Digest,
         marks: &Marks,
     ) -> Result<StoredRecord> {
+        self.best_record(digest, marks, &mut BTreeSet::new()).await
+    }
+
+    /// A whole record that a writer who has the bytes can name in place of uploading them.
+    ///
+    /// Archived packs that it meets get a mark, as damaged ones do. Otherwise a collector could keep
+    /// their record and drop the one that is about to be uploaded.
+    pub async fn reusable_record(
+        self: &Arc<Self>,
+        digest: Digest,
+        marks: &Marks,
+    ) -> Result<Option<StoredRecord>> {
+        let mut archived = BTreeSet::new();
+        let best = match self.best_record(digest, marks, &mut archived).await {
+            Err(error) if error.is_damage() => None,
+            best => Some(best?),
+        };
+        let best = best.filter(|best| {
+            !best.is_touched_by(marks)
+                && !best.record.recipe.packs().any(|pack| archived.contains(&pack.id.key()))
+        });
+        if best.is_none() && !archived.is_empty() {
+            self.warn_of_archived_packs();
+            archived.retain(|key| !marks.names(key));
+            if !archived.is_empty() {
+                self.put_mark(archived, |_| ()).await?;
+            }
+        }
+        Ok(best)
+    }
+
+    pub fn warn_of_archived_packs(&self) {
+        self.warned_of_archive.call_once(|| {
+            let location = self.client.location();
+            tracing::warn!("some packs in {location} are archived; uploading their bytes afresh");
+        });
+    }
+
+    /// Adds the keys of the archived packs that it meets to `archived`.
+    async fn best_record(
+        self: &Arc<Self>,
+        digest: Digest,
+        marks: &Marks,
+        archived: &mut BTreeSet<String>,
+    ) -> Result<StoredRecord> {
         let mut search = self.records(digest);
-        let mut marked = None;
+        let mut second_best = None;
         while let Some(stored) = search.next().await? {
-            if let Some(pack) = self.missing_packs(&stored.record).await?.first() {
+            let survey = self.survey_packs(&stored.record).await?;
+            if let Some(pack) = survey.missing.first() {
                 search.reject(Error::corrupt(format!("{} is missing or cut short", pack.id.key())));
-            } else if stored.is_touched_by(marks) {
-                marked.get_or_insert(stored);
+            } else if stored.is_touched_by(marks) || !survey.archived.is_empty() {
+                archived.extend(survey.archived);
+                second_best.get_or_insert(stored);
             } else {
                 return Ok(stored);
             }
         }
-        marked.ok_or_else(|| search.failure())
+        second_best.ok_or_else(|| search.failure())
     }
 }
 
@@ -194,4 +286,9 @@ impl StoredRecord {
         marks.names(&self.key.key())
             || self.record.recipe.packs().any(|pack| marks.names(&pack.id.key()))
     }
+}
+
+fn no_such_digest(digest: impl std::fmt::Display, location: &str) -> Error {
+    Error::new(Kind::NotFound, format!("there is no {digest} in {location}"))
+        .hint("check the digest; if gc has collected it, push it again")
 }

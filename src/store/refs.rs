@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::SystemTime;
 
-use super::{Listed, Store};
+use super::{Listed, Marks, Step, Store};
 use crate::digest::Digest;
 use crate::error::{Error, Kind, Result, Setting};
 use crate::format::keys::{self, Label, RefKey, VersionId};
@@ -98,6 +98,7 @@ impl Store {
     pub async fn resolve(&self, artifact: &Artifact) -> Result<Digest> {
         match artifact {
             Artifact::Digest(digest) => Ok(*digest),
+            Artifact::Prefix(prefix) => self.expand(prefix).await,
             Artifact::Ref(name) => Ok(self.current(name).await?.digest),
         }
     }
@@ -129,19 +130,14 @@ impl Store {
             found.refs.push(name.clone());
             found.moved = found.moved.max(Some(current.since));
         }
-        match candidates.first() {
-            Some(Candidate::Pattern(first)) if found.is_empty() => {
-                let patterns: Vec<_> = candidates.iter().map(Candidate::to_string).collect();
-                let cause = format!(
-                    "no ref in {} matches {}",
-                    self.client.location(),
-                    patterns.join(" or ")
-                );
-                Err(Error::new(Kind::NotFound, cause)
-                    .adjust(Setting::Candidates, self.suggest_refs(first.prefix()).await))
-            }
-            _ => Ok(found),
+        if found.is_empty() {
+            let patterns = candidates.iter().filter_map(|candidate| match candidate {
+                Candidate::Pattern(pattern) => Some(pattern.clone()),
+                Candidate::Named(_) => None,
+            });
+            return Err(self.no_ref_matches(&patterns.collect::<Vec<_>>()).await);
         }
+        Ok(found)
     }
 
     /// Fails if there is no such ref.
@@ -202,14 +198,8 @@ impl Store {
         // Twice, since a collector may have deleted every version that was listed.
         for _ in 0..2 {
             while let Some(Version { id, .. }) = history.0.pop() {
-                for key in [id.entry_key(), id.seal_key()] {
-                    let note = match self.client.get(&key, MAX_HEADER_BYTES).await {
-                        Err(error) if !error.is_damage() => return Err(error),
-                        read => read.ok().flatten().and_then(|body| RefNote::decode(&body).ok()),
-                    };
-                    if let Some(note) = note.filter(|note| Label::of(&note.name) == *label) {
-                        return Ok(Some(note.name));
-                    }
+                if let Some(note) = self.note_of(&id).await? {
+                    return Ok(Some(note.name));
                 }
             }
             history = self.histories(&label.prefix()).await?.remove(label).unwrap_or_default();
@@ -218,10 +208,57 @@ impl Store {
         Ok(None)
     }
 
+    /// The note of a version, from whichever of its two objects is intact.
+    pub async fn note_of(&self, id: &VersionId) -> Result<Option<RefNote>> {
+        match self.read_note(id, &id.entry_key()).await? {
+            None => self.read_note(id, &id.seal_key()).await,
+            note => Ok(note),
+        }
+    }
+
+    async fn read_note(&self, id: &VersionId, key: &str) -> Result<Option<RefNote>> {
+        let note = match self.client.get(key, MAX_HEADER_BYTES).await {
+            Err(error) if !error.is_damage() => return Err(error),
+            read => read.ok().flatten().and_then(|body| RefNote::decode(&body).ok()),
+        };
+        Ok(note.filter(|note| Label::of(&note.name) == id.label))
+    }
+
+    /// The note of the current version, if a writer may rely on that version in place of writing
+    /// one: no other is under way, and no collector can still delete it for having seen it
+    /// unsealed. `marks` must have been read after `history`.
+    pub async fn settled_note(&self, history: &History, marks: &Marks) -> Result<Option<RefNote>> {
+        let Some(Version { id, .. }) = history.current() else { return Ok(None) };
+        let is_settled =
+            history.0.last().is_some_and(|last| last.id == *id) && !marks.names(&id.entry_key());
+        if !is_settled && self.performs(Step::RelyOnlyOnSettledVersions) {
+            return Ok(None);
+        }
+        self.read_note(id, &id.entry_key()).await
+    }
+
     pub async fn no_such_ref(&self, name: &RefName) -> Error {
         let cause = format!("there is no ref {name} in {}", self.client.location());
+        let hint = match self.pattern_meant(name).await {
+            Some(pattern) => format!("did you mean the pattern '{pattern}'?"),
+            None => self.suggest_refs(name.as_str()).await,
+        };
+        Error::new(Kind::NotFound, cause).adjust(Setting::Candidates, hint)
+    }
+
+    pub async fn no_ref_matches(&self, patterns: &[Pattern]) -> Error {
+        let texts: Vec<_> = patterns.iter().map(Pattern::to_string).collect();
+        let cause = format!("no ref in {} matches {}", self.client.location(), texts.join(" or "));
+        let start = patterns.first().map_or("", Pattern::prefix);
         Error::new(Kind::NotFound, cause)
-            .adjust(Setting::Candidates, self.suggest_refs(name.as_str()).await)
+            .adjust(Setting::Candidates, self.suggest_refs(start).await)
+    }
+
+    /// The pattern for the refs below `name`, if it was written as if it were their folder.
+    pub async fn pattern_meant(&self, name: &RefName) -> Option<Pattern> {
+        let folder = name.as_str().strip_suffix('/').unwrap_or(name.as_str());
+        let pattern = format!("{folder}/*").parse().ok()?;
+        self.find_refs(&pattern).await.is_ok_and(|refs| !refs.is_empty()).then_some(pattern)
     }
 
     /// A hint that names the refs most like `wanted`.

@@ -13,6 +13,14 @@ pub enum Step {
     ReadMarksAfterSeal,
     /// A writer then confirms that its entry exists.
     ConfirmEntryAfterSeal,
+    /// A writer stores its signatures before its seal.
+    SignBeforeSeal,
+    /// A writer stores a marked signature again.
+    RewriteMarkedSignatures,
+    /// A writer that names a stored artifact reads its signatures first, and so can store them again.
+    ReadSignaturesFirst,
+    /// A writer leaves a ref that already names its digest only if that version is settled.
+    RelyOnlyOnSettledVersions,
     /// A reader takes a lease before it resolves anything.
     TakeLease,
     /// A reader that meets a missing pack lists the records again.
@@ -33,6 +41,10 @@ pub enum Step {
     KeepAnUnmarkedRecord,
     /// A record gives way only to one whose packs all exist.
     KeepAWholeRecord,
+    /// A collector deletes an artifact's signatures only after its records.
+    DeleteSignaturesLast,
+    /// Only firm versions count towards those that `--keep-last` keeps.
+    CountOnlyFirmVersions,
     /// A collector leaves what live leases hold.
     HeedLeases,
     /// A lease holds versions whose successor's seal is stamped a little before the lease began.
@@ -50,12 +62,25 @@ pub enum Step {
 pub struct Safety {
     #[cfg(test)]
     omitted: Option<Step>,
+    /// Acts as a collector of the first release, to which a signature's key is not onggi's.
+    #[cfg(test)]
+    pub ignores_signatures: bool,
 }
 
 impl Safety {
     #[cfg(test)]
     pub fn omitting(omitted: Option<Step>) -> Self {
-        Self { omitted }
+        Self { omitted, ..Self::default() }
+    }
+
+    #[cfg(not(test))]
+    pub fn knows_signatures(self) -> bool {
+        true
+    }
+
+    #[cfg(test)]
+    pub fn knows_signatures(self) -> bool {
+        !self.ignores_signatures
     }
 
     #[cfg(not(test))]
@@ -70,6 +95,11 @@ impl Safety {
 }
 
 impl Store {
+    #[cfg(test)]
+    pub fn as_first_release(&self) -> std::sync::Arc<Self> {
+        Self::on(self.client.clone(), Safety { ignores_signatures: true, ..self.safety })
+    }
+
     pub fn safety(&self) -> Safety {
         self.safety
     }

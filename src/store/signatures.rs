@@ -1,17 +1,81 @@
 //! The signatures of an artifact.
 
-use super::Store;
+use std::sync::Arc;
+
+use super::{Marks, Step, Store};
 use crate::digest::Digest;
 use crate::error::Result;
 use crate::format::bundle::{Bundle, MAX_BUNDLE_BYTES};
 use crate::format::keys::{Key, RecordKey, SignatureKey};
+use crate::signing::SigningKey;
+
+/// What an artifact is to be signed with, beyond the signatures that the store has for it.
+#[derive(Clone, Debug, Default)]
+pub struct Signatures {
+    pub bundles: Vec<Bundle>,
+    /// Signs, unless it has done so before.
+    pub key: Option<Arc<SigningKey>>,
+}
 
 impl Store {
     /// The well-formed bundles that claim to sign `digest`. Others are passed over.
     pub async fn bundles(&self, digest: Digest) -> Result<Vec<Bundle>> {
+        let mut bundles = Vec::new();
+        for (_, bundle) in self.read_bundles(self.signature_keys(digest).await?).await? {
+            if !bundles.contains(&bundle) {
+                bundles.push(bundle);
+            }
+        }
+        Ok(bundles)
+    }
+
+    /// Sees to it that each of `signatures`, and each that a collector has marked, is stored under
+    /// a key that `marks` does not name. Says whether it wrote any.
+    ///
+    /// If the artifact had an entry before `marks` were read, no collector will delete those keys.
+    pub async fn secure_signatures(
+        &self,
+        digest: Digest,
+        signatures: &mut Signatures,
+        marks: &Marks,
+    ) -> Result<bool> {
+        let is_marked = |key: &SignatureKey| {
+            marks.names(&key.key()) && self.performs(Step::RewriteMarkedSignatures)
+        };
+        let keys = self.signature_keys(digest).await?;
+        let Signatures { bundles: wanted, key: signer } = signatures;
+        if wanted.is_empty() && signer.is_none() && !keys.iter().any(is_marked) {
+            return Ok(false);
+        }
+        let stored = self.read_bundles(keys).await?;
+        for (_, bundle) in &stored {
+            if !wanted.contains(bundle) {
+                wanted.push(bundle.clone());
+            }
+        }
+        if let Some(signer) = signer {
+            let public = signer.public();
+            if !wanted.iter().any(|bundle| public.accepts(digest, bundle)) {
+                wanted.push(signer.sign(digest));
+            }
+        }
+        let is_safe = |bundle| stored.iter().any(|(key, it)| it == bundle && !is_marked(key));
+        let lacking: Vec<_> = wanted.iter().filter(|bundle| !is_safe(*bundle)).cloned().collect();
+        let put = |bundle: Bundle| async move {
+            let key = |nonce| SignatureKey { digest, nonce }.key();
+            self.client.put_new(key, bundle.json().as_bytes().to_vec().into()).await
+        };
+        Ok(!self.each(lacking, put).await?.is_empty())
+    }
+
+    async fn signature_keys(&self, digest: Digest) -> Result<Vec<SignatureKey>> {
         let listed = self.list::<SignatureKey>(&RecordKey::prefix(digest)).await?;
-        let read = self.each(listed, |listed| self.read_bundle(listed.id)).await?;
-        Ok(read.into_iter().flatten().collect())
+        Ok(listed.into_iter().map(|signature| signature.id).collect())
+    }
+
+    async fn read_bundles(&self, keys: Vec<SignatureKey>) -> Result<Vec<(SignatureKey, Bundle)>> {
+        let read = |key| async move { Ok(self.read_bundle(key).await?.map(|it| (key, it))) };
+        Ok(self.each(keys, read).await?.into_iter().flatten().collect())
     }
 
     async fn read_bundle(&self, key: SignatureKey) -> Result<Option<Bundle>> {

@@ -15,11 +15,17 @@ use crate::text::{counted, size};
 #[command(after_help = "\
 Examples:
   onggi gc --dry-run
-  onggi gc --grace 7d")]
+  onggi gc --grace 7d --keep-last 3")]
 pub struct Gc {
     /// How long an artifact outlives its last ref, by the store's clock
     #[arg(long, value_name = "DURATION", value_parser = values::duration, default_value = "24h")]
     grace: Duration,
+    /// Keep each ref's last N versions beyond that, the current one counted
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
+    keep_last: u32,
+    /// Collect although a backup seems to be being restored into the store
+    #[arg(long)]
+    force: bool,
     /// Only say what would be freed; write nothing
     #[arg(long)]
     dry_run: bool,
@@ -27,8 +33,23 @@ pub struct Gc {
 
 impl Gc {
     pub async fn run(self, invocation: &Invocation) -> Result<()> {
-        let options = GcOptions { grace: self.grace, dry_run: self.dry_run };
+        let Self { grace, keep_last, force, dry_run } = self;
+        let options =
+            GcOptions { keep_last: keep_last as usize, force, dry_run, ..GcOptions::new(grace) };
         let collected = collect(&invocation.op, &invocation.store()?, &options).await?;
+        if collected.postponed {
+            tracing::warn!(
+                "collecting nothing: objects were copied into the store lately, and a restore may \
+                 still be running; run gc again later, or with --force if the restore is complete"
+            );
+        }
+        if collected.noncurrent_bytes > 0 {
+            tracing::warn!(
+                "the bucket is versioned, so the {} deleted take up space until a lifecycle rule \
+                 with NoncurrentVersionExpiration and ExpiredObjectDeleteMarker removes them",
+                size(collected.noncurrent_bytes)
+            );
+        }
         invocation.output.record(&collected);
         invocation.output.print(describe(&collected));
         Ok(())

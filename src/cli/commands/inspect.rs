@@ -1,4 +1,8 @@
+use std::path::PathBuf;
+
 use clap::Args;
+use serde_json::json;
+use serde_json::value::RawValue;
 
 use crate::cli::invocation::Invocation;
 use crate::cli::output::Output;
@@ -6,7 +10,7 @@ use crate::cli::table::Table;
 use crate::error::Result;
 use crate::format::manifest::{Manifest, Node};
 use crate::names::{Artifact, RefName};
-use crate::ops::catalog::{Inspection, PastVersion, inspect};
+use crate::ops::catalog::{self, Inspection, PastVersion, inspect};
 use crate::text::{counted, size};
 
 const ENTRIES_SHOWN: usize = 200;
@@ -14,38 +18,99 @@ const ENTRIES_SHOWN: usize = 200;
 /// Show an artifact's profile and files, and a ref's recent history
 #[derive(Args)]
 #[command(after_help = "\
-Example:
-  onggi inspect llama/rngd/b4-s256")]
+Examples:
+  onggi inspect llama/rngd/b4-s256
+  onggi inspect --dir /models/ready
+  onggi inspect --manifest llama/rngd/b4-s256 >manifest.json")]
 pub struct Inspect {
-    /// A ref, or sha256:<64 hex>
-    artifact: Artifact,
+    /// Show what was delivered to this folder, by its receipt and without the store
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["artifact", "bundles"])]
+    dir: Option<PathBuf>,
+    /// Print the manifest's exact bytes, whose SHA-256 is the digest
+    #[arg(long, conflicts_with = "bundles")]
+    manifest: bool,
+    /// Print the signatures, one Sigstore bundle a line
+    #[arg(long)]
+    bundles: bool,
+    /// A ref or a digest
+    #[arg(required_unless_present = "dir")]
+    artifact: Option<Artifact>,
 }
 
 impl Inspect {
     pub async fn run(self, invocation: &Invocation) -> Result<()> {
         let Invocation { op, output, .. } = invocation;
-        let mut known = Vec::new();
-        let inspected = inspect(op, &invocation.store()?, &self.artifact, |history| {
-            output.set("history", &history);
-            known = history.to_vec();
-        })
-        .await;
-        let still_exists = known.first().is_some_and(|latest| latest.manifest.is_some());
-        if inspected.is_err() && still_exists {
-            print_history(output, &known);
+        let manifest = match (&self.dir, &self.artifact) {
+            (Some(dir), _) => catalog::delivered_to(op, dir).await?,
+            (_, Some(artifact)) if self.manifest => {
+                catalog::manifest(op, &invocation.store()?, artifact).await?
+            }
+            (_, Some(artifact)) if self.bundles => return show_bundles(invocation, artifact).await,
+            (_, Some(artifact)) => return show_stored(invocation, artifact).await,
+            (None, None) => unreachable!("one of them is required"),
+        };
+        if self.manifest {
+            let text = String::from_utf8_lossy(manifest.json());
+            output.set("manifest", &manifest.digest());
+            output.set("canonical", &text);
+            output.print_exact(&text);
+        } else {
+            show_manifest(output, &manifest, Vec::new());
         }
-        let Inspection { manifest, refs, history } = inspected?;
-        output.set("manifest", &manifest.digest());
-        output.set("refs", &refs);
-        output.set("logical_bytes", &manifest.logical_bytes());
-        output.set("profile", &manifest.profile());
-        output.set("entries", &manifest.entries());
-        output.set("history", &history);
-        output.print(overview(&manifest, &refs));
-        output.print(format!("\n{}", entries(&manifest)));
-        print_history(output, &history);
         Ok(())
     }
+}
+
+async fn show_bundles(invocation: &Invocation, artifact: &Artifact) -> Result<()> {
+    let Invocation { op, output, .. } = invocation;
+    let (digest, bundles) = catalog::bundles(op, &invocation.store()?, artifact).await?;
+    let raw = |json| serde_json::from_str::<&RawValue>(json).expect("a bundle is JSON");
+    output.set("manifest", &digest);
+    output.set("bundles", &bundles.iter().map(|bundle| raw(bundle.json())).collect::<Vec<_>>());
+    bundles.iter().for_each(|bundle| output.print(bundle.json()));
+    if bundles.is_empty() {
+        output.sum_up("no signatures");
+    }
+    Ok(())
+}
+
+async fn show_stored(invocation: &Invocation, artifact: &Artifact) -> Result<()> {
+    let Invocation { op, output, .. } = invocation;
+    let mut known = Vec::new();
+    let inspected = inspect(op, &invocation.store()?, artifact, |history| {
+        output.set("history", &history);
+        known = history.to_vec();
+    })
+    .await;
+    let still_exists = known.first().is_some_and(|latest| latest.manifest.is_some());
+    if inspected.is_err() && still_exists {
+        print_history(output, &known);
+    }
+    let Inspection { manifest, refs, history, signatures } = inspected?;
+    let names: Vec<_> = refs.iter().map(RefName::to_string).collect();
+    let mut rows =
+        vec![["refs".into(), if names.is_empty() { "none".into() } else { names.join(", ") }]];
+    let hints: Vec<_> = signatures.iter().map(|bundle| bundle.key_hint.as_deref()).collect();
+    rows.extend(hints.iter().map(|hint| {
+        ["signature".into(), format!("claims the key {}", hint.unwrap_or("of a certificate"))]
+    }));
+    show_manifest(output, &manifest, rows);
+    output.set("refs", &refs);
+    output
+        .set("signatures", &hints.iter().map(|hint| json!({"key_hint": hint})).collect::<Vec<_>>());
+    output.set("history", &history);
+    print_history(output, &history);
+    Ok(())
+}
+
+/// `rows` follow the digest in the overview.
+fn show_manifest(output: &Output, manifest: &Manifest, rows: Vec<[String; 2]>) {
+    output.set("manifest", &manifest.digest());
+    output.set("logical_bytes", &manifest.logical_bytes());
+    output.set("profile", &manifest.profile());
+    output.set("entries", &manifest.entries());
+    output.print(overview(manifest, rows));
+    output.print(format!("\n{}", entries(manifest)));
 }
 
 fn print_history(output: &Output, history: &[PastVersion]) {
@@ -59,11 +124,10 @@ fn print_history(output: &Output, history: &[PastVersion]) {
     output.print(format!("\n{}", table.render()));
 }
 
-fn overview(manifest: &Manifest, refs: &[RefName]) -> String {
+fn overview(manifest: &Manifest, rows: Vec<[String; 2]>) -> String {
     let mut table = Table::default();
     table.row(["digest".into(), manifest.digest().to_string()]);
-    let names: Vec<_> = refs.iter().map(RefName::to_string).collect();
-    table.row(["refs".into(), if names.is_empty() { "none".into() } else { names.join(", ") }]);
+    rows.into_iter().for_each(|row| table.row(row));
     let files = counted(manifest.files().len(), "file");
     table.row(["size".into(), format!("{} in {files}", size(manifest.logical_bytes()))]);
     match manifest.profile() {

@@ -1,18 +1,27 @@
 use clap::Args;
 
 use crate::cli::invocation::Invocation;
+use crate::cli::output::Output;
 use crate::cli::table::Table;
 use crate::error::Result;
 use crate::names::Pattern;
-use crate::ops::catalog::{ListedRef, list};
+use crate::ops::catalog::{ListFilter, ListedRef, list};
+use crate::profile::Assignment;
 use crate::text::size;
 
 /// List refs, with their digests, sizes and profiles
 #[derive(Args)]
 #[command(after_help = "\
-Example:
-  onggi ls 'llama/*'")]
+Examples:
+  onggi ls --where device=rngd 'llama/*'
+  onggi ls --missing firmware=2026.5.0 'prod/*'")]
 pub struct Ls {
+    /// Only the refs whose profile has this value; may be repeated
+    #[arg(long = "where", value_name = "FIELD=VALUE")]
+    having: Vec<Assignment>,
+    /// Only the refs that have no counterpart with this value among those that match
+    #[arg(long, value_name = "FIELD=VALUE")]
+    missing: Option<Assignment>,
     /// Only the refs that match; * matches any text, slashes included
     pattern: Option<Pattern>,
 }
@@ -21,14 +30,24 @@ impl Ls {
     pub async fn run(self, invocation: &Invocation) -> Result<()> {
         let Invocation { op, output, .. } = invocation;
         let pattern = self.pattern.unwrap_or_else(Pattern::everything);
-        let listing = list(op, &invocation.store()?, &pattern).await?;
+        let filter = ListFilter { having: self.having, missing: self.missing };
+        let listing = list(op, &invocation.store()?, &pattern, &filter).await?;
         output.record(&listing);
         if listing.refs.is_empty() {
-            output.sum_up("no refs");
+            no_refs(output, listing.meant);
         } else {
             output.print(table(&listing.refs));
         }
         Ok(())
+    }
+}
+
+pub fn no_refs(output: &Output, meant: Option<Pattern>) {
+    match meant {
+        Some(pattern) => {
+            tracing::warn!("no ref has that name; did you mean the pattern '{pattern}'?")
+        }
+        None => output.sum_up("no refs"),
     }
 }
 

@@ -2,19 +2,22 @@ use std::path::PathBuf;
 
 use clap::Args;
 
+use super::refs::writing::{RefArgs, describe_move};
 use crate::cli::invocation::{Direction, Invocation};
 use crate::cli::selection::read_profile;
 use crate::cli::source_tree::SourceTreeArgs;
-use crate::error::Result;
+use crate::error::{Error, Result, Setting};
 use crate::names::RefName;
 use crate::ops::push::{PushOptions, Pushed, push};
+use crate::profile::Assignment;
 use crate::text::{counted, size};
 
-/// Store a folder, sending only what the store lacks, and print its digest
+/// Store a folder or a file, sending only what the store lacks, and print its digest
 #[derive(Args)]
 #[command(after_help = "\
-Example:
-  onggi push --ref llama/rngd/b4-s256 --profile profile.yaml --exclude '*.log' build/")]
+Examples:
+  onggi push --ref llama/rngd/b4-s256 --profile profile.yaml --exclude '*.log' build/
+  onggi push --ref staging/llama --label commit=4f2a91c --sign-key ci.pem model.blob")]
 pub struct Push {
     /// Name the artifact; may be repeated
     #[arg(long = "ref", value_name = "NAME")]
@@ -22,29 +25,42 @@ pub struct Push {
     /// What the build was made from and for, as JSON or YAML; - reads standard input
     #[arg(long, value_name = "FILE")]
     profile: Option<PathBuf>,
+    /// Override a field of the profile, such as batch=4; may be repeated
+    #[arg(long = "set", value_name = "FIELD=VALUE")]
+    sets: Vec<Assignment>,
+    #[command(flatten)]
+    writing: RefArgs,
     #[command(flatten)]
     tree: SourceTreeArgs,
     /// Read back what the store already has, and send again whatever is damaged
     #[arg(long)]
     repair: bool,
-    /// The folder to store
-    dir: PathBuf,
+    /// The folder or file to store
+    path: PathBuf,
 }
 
 impl Push {
     pub async fn run(self, invocation: &Invocation) -> Result<()> {
-        let Self { mut refs, profile, tree, repair, dir } = self;
+        let Self { mut refs, profile, sets, writing, tree, repair, path } = self;
         let op = &invocation.op;
+        if let Some(flag) = writing.needing_a_ref().filter(|_| refs.is_empty()) {
+            return Err(Error::invalid(format!("{flag} is about a ref, and none is named"))
+                .adjust(Setting::Candidates, "add --ref"));
+        }
         let profile = match profile {
-            Some(file) => Some(read_profile(op, &file, &[]).await?),
-            None => None,
+            Some(file) => Some(read_profile(op, &file, &sets).await?),
+            None if sets.is_empty() => None,
+            None => Some(crate::profile::parse(b"", &sets).map_err(|error| {
+                error.adjust(Setting::Profile, "give the other fields with --profile")
+            })?),
         };
-        let (store, scan) = (invocation.store()?, tree.options(invocation, &dir)?);
+        let (store, scan) = (invocation.store()?, tree.options(invocation, &path)?);
         let mut seen = std::collections::BTreeSet::new();
         refs.retain(|name| seen.insert(name.clone()));
-        let options = PushOptions { scan, refs, profile, repair };
-        let Pushed { manifest: digest, files, logical_bytes } =
-            push(op, &store, &dir, &options).await?;
+        let ref_options = writing.options(op).await?;
+        let options = PushOptions { scan, refs, ref_options, profile, repair };
+        let Pushed { manifest: digest, files, logical_bytes, changes, existing } =
+            push(op, &store, &path, &options).await?;
         if options.refs.is_empty() && !repair {
             tracing::warn!(
                 "without --ref the artifact lasts only for gc's grace period; name it with `onggi tag`"
@@ -53,9 +69,19 @@ impl Push {
 
         let output = &invocation.output;
         output.set("manifest", &digest);
-        output.set("refs", &options.refs);
+        let names_other = |name| existing.iter().any(|(it, to)| it == name && *to != digest);
+        let refs: Vec<_> = options.refs.iter().filter(|name| !names_other(*name)).collect();
+        output.set("refs", &refs);
+        output.set("changes", &changes);
         invocation.report_stats(Direction::Writing, logical_bytes);
         output.print(digest.to_string());
+        for (name, digest) in &existing {
+            output.sum_up(format!("{name} exists, and still names {}", digest.short()));
+        }
+        if !existing.is_empty() && existing.len() == options.refs.len() {
+            return Ok(());
+        }
+        changes.iter().filter_map(|it| describe_move(it, false)).for_each(|it| output.sum_up(it));
         output.sum_up(format!(
             "pushed {} ({} in {:.1} s; {} sent)",
             counted(files, "file"),

@@ -1,15 +1,192 @@
 //! `rollback`, `log`, `du` and `sign`.
 
-use clap::Subcommand;
+use std::path::PathBuf;
+use std::sync::Arc;
 
+use clap::{ArgGroup, Args, Subcommand};
+
+use super::ls::no_refs;
+use super::refs::describe_freeable;
+use super::refs::writing::{LabelArgs, change_table};
 use crate::cli::invocation::Invocation;
+use crate::cli::keys::{read_bundle, read_signing_key};
+use crate::cli::table::Table;
+use crate::digest::Digest;
 use crate::error::Result;
+use crate::names::{Candidate, Pattern, RefName};
+use crate::ops::history::{log, timestamp};
+use crate::ops::refs::rollback;
+use crate::ops::sign::{Signer, sign};
+use crate::ops::usage::{Sizes, usage};
+use crate::text::{counted, size};
 
 #[derive(Subcommand)]
-pub enum ReleaseCommand {}
+pub enum ReleaseCommand {
+    Rollback(Rollback),
+    Log(Log),
+    Du(Du),
+    Sign(Sign),
+}
 
 impl ReleaseCommand {
-    pub async fn run(self, _invocation: &Invocation) -> Result<()> {
-        match self {}
+    pub async fn run(self, invocation: &Invocation) -> Result<()> {
+        match self {
+            Self::Rollback(command) => command.run(invocation).await,
+            Self::Log(command) => command.run(invocation).await,
+            Self::Du(command) => command.run(invocation).await,
+            Self::Sign(command) => command.run(invocation).await,
+        }
+    }
+}
+
+/// Give refs the digests that they named before; a second rollback undoes the first
+#[derive(Args)]
+#[command(after_help = "\
+Examples:
+  onggi rollback prod/llama/b4-s256
+  onggi rollback --dry-run 'prod/llama/*'")]
+pub struct Rollback {
+    #[command(flatten)]
+    labels: LabelArgs,
+    /// Only check and say what would change; write nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// A ref, which may have been removed, or a pattern in which * matches any text
+    #[arg(value_name = "REF|PATTERN")]
+    pattern: Pattern,
+}
+
+impl Rollback {
+    async fn run(self, invocation: &Invocation) -> Result<()> {
+        let Invocation { op, output, .. } = invocation;
+        let (store, provenance) = (invocation.store()?, self.labels.provenance()?);
+        let report = rollback(op, &store, &self.pattern, &provenance, self.dry_run).await?;
+        for name in &report.skipped {
+            tracing::warn!("{name} has no earlier version, and stays as it is");
+        }
+        output.record(&report);
+        output.print(change_table(&report.changes));
+        let verb = if self.dry_run { "would roll back" } else { "rolled back" };
+        output.sum_up(format!("{verb} {}", counted(report.changes.len(), "ref")));
+        Ok(())
+    }
+}
+
+/// Show how refs have changed and who changed them, newest first
+#[derive(Args)]
+#[command(after_help = "\
+Example:
+  onggi log 'prod/*'")]
+pub struct Log {
+    /// Only the refs that match; * matches any text, slashes included
+    pattern: Option<Pattern>,
+}
+
+impl Log {
+    async fn run(self, invocation: &Invocation) -> Result<()> {
+        let Invocation { op, output, .. } = invocation;
+        let pattern = self.pattern.unwrap_or_else(Pattern::everything);
+        let log = log(op, &invocation.store()?, &pattern).await?;
+        output.record(&log);
+        if log.changes.is_empty() {
+            no_refs(output, log.meant);
+            return Ok(());
+        }
+        let mut table = Table::new(["TIME", "REF", "FROM", "TO", "ACTOR", "LABELS"]);
+        let short =
+            |digest: Option<Digest>, none: &str| digest.map_or(none.into(), |it| it.short());
+        for change in log.changes {
+            let labels = change.labels.iter().map(|(key, value)| format!("{key}={value}"));
+            table.row([
+                timestamp(change.time),
+                change.name.to_string(),
+                short(change.previous, "-"),
+                short(change.manifest, "(removed)"),
+                change.actor.unwrap_or("-".into()),
+                labels.collect::<Vec<_>>().join(" "),
+            ]);
+        }
+        output.print(table.render());
+        Ok(())
+    }
+}
+
+/// Show how much of the store refs need, and how much of that no other ref needs
+#[derive(Args)]
+#[command(after_help = "\
+Example:
+  onggi du 'staging/*'")]
+pub struct Du {
+    /// Only the refs that match; * matches any text, slashes included
+    pattern: Option<Pattern>,
+}
+
+impl Du {
+    async fn run(self, invocation: &Invocation) -> Result<()> {
+        let Invocation { op, output, .. } = invocation;
+        let pattern = self.pattern.unwrap_or_else(Pattern::everything);
+        let usage = usage(op, &invocation.store()?, &pattern).await?;
+        output.record(&usage);
+        if usage.refs.is_empty() {
+            no_refs(output, usage.meant);
+            return Ok(());
+        }
+        let mut table = Table::new(["REF", "SIZE", "STORED", "EXCLUSIVE"]);
+        let rows = usage.refs.iter().map(|row| (row.name.to_string(), row.sizes));
+        for (name, sizes) in rows.chain([("all together".into(), usage.total)]) {
+            let Sizes { logical_bytes, stored_bytes, exclusive_bytes } = sizes;
+            table.row([name, size(logical_bytes), size(stored_bytes), size(exclusive_bytes)]);
+        }
+        output.print(table.render());
+        output.sum_up(describe_freeable(usage.freeable_bytes, usage.total.exclusive_bytes));
+        Ok(())
+    }
+}
+
+/// Sign artifacts that are in the store, or store a signature that was made elsewhere
+#[derive(Args)]
+#[command(
+    group = ArgGroup::new("signer").required(true),
+    after_help = "\
+Examples:
+  onggi sign --key release.pem 'prod/llama/*'
+  onggi sign --bundle cosign-bundle.json prod/llama/b4-s256"
+)]
+pub struct Sign {
+    /// An unencrypted ECDSA P-256 private key, as PEM
+    #[arg(long, value_name = "FILE", group = "signer")]
+    key: Option<PathBuf>,
+    /// A Sigstore bundle over what `onggi inspect --manifest` prints
+    #[arg(long, value_name = "FILE", group = "signer")]
+    bundle: Option<PathBuf>,
+    /// Refs, digests, or patterns in which * matches any text
+    #[arg(required = true, value_name = "CANDIDATE")]
+    candidates: Vec<Candidate>,
+}
+
+impl Sign {
+    async fn run(self, invocation: &Invocation) -> Result<()> {
+        let Invocation { op, output, .. } = invocation;
+        let signer = match (self.key, self.bundle) {
+            (Some(key), _) => Signer::Key(Arc::new(read_signing_key(op, &key).await?)),
+            (None, Some(bundle)) => Signer::Bundle(read_bundle(op, &bundle).await?),
+            (None, None) => unreachable!("the group is required"),
+        };
+        let signed = sign(op, &invocation.store()?, &self.candidates, &signer).await?;
+        output.set("artifacts", &signed);
+        let mut table = Table::default();
+        for artifact in &signed {
+            let refs = artifact.refs.iter().map(RefName::to_string);
+            table.row([artifact.manifest.to_string()].into_iter().chain(refs));
+        }
+        output.print(table.render());
+        let added = signed.iter().filter(|artifact| artifact.added).count();
+        output.sum_up(match signed.len() - added {
+            0 => format!("signed {}", counted(added, "artifact")),
+            had => {
+                format!("signed {}; {had} had the signature already", counted(added, "artifact"))
+            }
+        });
+        Ok(())
     }
 }

@@ -1,4 +1,5 @@
-//! Index compaction. New objects are written before old ones go, and a slip costs only a hint.
+//! Index compaction. New objects are written before old ones go, and a lost entry costs only
+//! some deduplication.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;

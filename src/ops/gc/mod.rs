@@ -1,11 +1,12 @@
-//! Garbage collection: plan as a value, then mark, look again and delete. docs/gc.md says why this
-//! order keeps the invariants.
+//! Garbage collection: plan as a value, then mark, look again and delete.
+//! docs/internals/gc-protocol.md says why this order keeps the invariants.
 
 mod index;
 mod marking;
 mod plan;
 mod repack;
 mod report;
+mod restore;
 mod roots;
 mod snapshot;
 
@@ -13,10 +14,13 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use repack::{is_worth_rewriting, with_padding};
 pub use report::GcReport;
+pub use snapshot::RecordSummary;
 
 use self::marking::Marking;
 use self::plan::{Plan, Purpose};
+use self::restore::RestoreWatch;
 use self::snapshot::{Snapshot, Surveyor};
 use crate::error::Result;
 use crate::format::keys::{Key, VersionId};
@@ -31,13 +35,30 @@ const ABANDONED_WRITE_AGE: Duration = Duration::from_secs(24 * 3600);
 #[derive(Clone, Copy, Debug)]
 pub struct GcOptions {
     pub grace: Duration,
+    /// How many versions of each ref outlive the grace period, the current one counted.
+    pub keep_last: usize,
+    /// No restore is running: heed no sign of one, and age objects by the times that they carry.
+    pub force: bool,
     pub dry_run: bool,
 }
 
+impl GcOptions {
+    pub fn new(grace: Duration) -> Self {
+        Self { grace, keep_last: 1, force: false, dry_run: false }
+    }
+}
+
 pub async fn collect(op: &Operation, store: &StoreHandle, options: &GcOptions) -> Result<GcReport> {
-    let store = &store.open(op).await?;
-    let mut run = Run { store, grace: options.grace, surveyor: Surveyor::new(store) };
+    collect_in(&store.open(op).await?, options).await
+}
+
+pub async fn collect_in(store: &Arc<Store>, options: &GcOptions) -> Result<GcReport> {
+    let surveyor = Surveyor::new(store, !options.force);
+    let mut run = Run { store, options, surveyor, restore: RestoreWatch::new(store, options) };
     let (mut snapshot, mut plan) = run.look(Purpose::Forecast).await?;
+    if run.restore.postpones() {
+        return Ok(GcReport::postponed(&snapshot, options.dry_run));
+    }
     let repacks = repack::choose(store, &snapshot, &plan).await?;
     if options.dry_run {
         return Ok(GcReport::forecast(&snapshot, &plan, &repacks));
@@ -57,10 +78,18 @@ pub async fn collect(op: &Operation, store: &StoreHandle, options: &GcOptions) -
     if store.performs(Step::LookAfterMarkingData) {
         (snapshot, plan) = run.look(Purpose::Delete(&candidates)).await?;
     }
+    if run.restore.postpones() {
+        return marking.remove().await.map(|()| GcReport::postponed(&snapshot, false));
+    }
     run.delete(plan.superseded.iter().map(VersionId::entry_key)).await?;
     run.delete(plan.seals.iter().map(VersionId::seal_key)).await?;
-    // Records go first, so that a run which is cut off leaves none without its packs.
+    // Records go first, so that a run which is cut off leaves none without its signatures or packs.
+    let signatures = || plan.signatures.iter().map(Key::key);
+    if !store.performs(Step::DeleteSignaturesLast) {
+        marking.delete(signatures()).await?;
+    }
     marking.delete(plan.records.iter().map(Key::key)).await?;
+    marking.delete(signatures()).await?;
     marking.delete(plan.packs.iter().map(Key::key)).await?;
     marking.remove().await?;
     run.delete(plan.marks.iter().map(Key::key).chain(plan.leases.iter().map(Key::key))).await?;
@@ -71,15 +100,19 @@ pub async fn collect(op: &Operation, store: &StoreHandle, options: &GcOptions) -
     }
     let mut report = GcReport::of(&snapshot, &plan);
     report.repacked_packs = repacked.packs;
-    report.freed_bytes = (report.freed_bytes + abandoned_bytes + index.deleted_bytes)
-        .saturating_sub(repacked.written_bytes + index.written_bytes);
+    let deleted_bytes = report.freed_bytes + abandoned_bytes + index.deleted_bytes;
+    report.freed_bytes = deleted_bytes.saturating_sub(repacked.written_bytes + index.written_bytes);
+    if store.client().keeps_deleted() {
+        (report.freed_bytes, report.noncurrent_bytes) = (0, deleted_bytes);
+    }
     Ok(report)
 }
 
 struct Run<'a> {
     store: &'a Arc<Store>,
-    grace: Duration,
+    options: &'a GcOptions,
     surveyor: Surveyor,
+    restore: RestoreWatch<'a>,
 }
 
 impl Run<'_> {
@@ -88,7 +121,13 @@ impl Run<'_> {
         loop {
             let snapshot = self.surveyor.snapshot().await?;
             looks += 1;
-            match Plan::new(&snapshot, self.grace, purpose, self.store.safety()) {
+            // A half-restored store comes first, since it would otherwise pass for a damaged one.
+            let verdict = self.restore.examine(&snapshot).await?;
+            let planned = verdict.into_result().and_then(|()| {
+                let plan = Plan::new(&snapshot, self.options, purpose, self.store.safety())?;
+                self.restore.review(&snapshot, &plan).into_result().map(|()| plan)
+            });
+            match planned {
                 Ok(plan) => return Ok((snapshot, plan)),
                 Err(error) if looks == LOOKS_BEFORE_GIVING_UP => return Err(error),
                 Err(error) => tracing::debug!("looking again: {}", error.cause),

@@ -2,13 +2,13 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
 
+use super::GcOptions;
 use super::roots::{Fate, Holds};
 use super::snapshot::{KnownRecord, Snapshot};
 use crate::digest::Digest;
-use crate::error::{Error, Result};
-use crate::format::keys::{Key, LeaseKey, MarkKey, RecordKey, RefKey, VersionId};
+use crate::error::{Error, Result, Setting};
+use crate::format::keys::{Key, LeaseKey, MarkKey, RecordKey, RefKey, SignatureKey, VersionId};
 use crate::format::pack::PackId;
 use crate::store::{REPAIR_HINT, Safety, Step};
 
@@ -28,6 +28,7 @@ pub struct Plan {
     pub superseded: Vec<VersionId>,
     pub seals: Vec<VersionId>,
     pub records: BTreeSet<RecordKey>,
+    pub signatures: Vec<SignatureKey>,
     pub packs: BTreeSet<PackId>,
     pub marks: Vec<MarkKey>,
     pub leases: Vec<LeaseKey>,
@@ -52,16 +53,17 @@ impl Plan {
     /// Fails if what a root needs cannot be told.
     pub fn new(
         snapshot: &Snapshot,
-        grace: Duration,
+        options: &GcOptions,
         purpose: Purpose,
         safety: Safety,
     ) -> Result<Self> {
-        let holds = Holds::new(snapshot, grace, safety);
+        let holds = Holds::new(snapshot, options, safety);
         let (leases, live_leases) = (holds.expired_leases.clone(), holds.live_leases);
         let plan = Self { leases, live_leases, ..Self::default() };
         let mut planner = Planner { snapshot, holds, purpose, safety, plan };
         let roots = planner.plan_refs();
         planner.plan_records(&roots)?;
+        planner.plan_signatures(&roots);
         planner.plan_packs();
         planner.plan_marks();
         Ok(planner.plan)
@@ -69,7 +71,8 @@ impl Plan {
 
     /// The keys that must be marked before they are deleted.
     pub fn data_keys(&self) -> impl Iterator<Item = String> {
-        self.records.iter().map(Key::key).chain(self.packs.iter().map(Key::key))
+        let records = self.records.iter().map(Key::key);
+        records.chain(self.signatures.iter().map(Key::key)).chain(self.packs.iter().map(Key::key))
     }
 
     /// The keys of refs and data that go.
@@ -149,7 +152,8 @@ impl Planner<'_> {
         let keeper = records.iter().filter(|(key, record)| self.is_sound(key, record)).min_by_key(
             |(_, record)| {
                 let stored: u64 = record.packs().map(|pack| u64::from(pack.size)).sum();
-                (stored, Reverse(record.modified))
+                let is_archived = record.packs().any(|pack| self.snapshot.is_archived(pack.id));
+                (is_archived, stored, Reverse(record.modified))
             },
         );
         let Some(&(keeper, best)) = keeper else {
@@ -180,6 +184,19 @@ impl Planner<'_> {
             && (is_whole || !self.safety.performs(Step::KeepAWholeRecord))
     }
 
+    /// A signature goes with the last record of its artifact, or later if a collector that knows no
+    /// signatures took that.
+    fn plan_signatures(&mut self, roots: &BTreeSet<Digest>) {
+        let kept = self.snapshot.records.keys().filter(|key| !self.plan.records.contains(key));
+        let kept: BTreeSet<Digest> = kept.map(|key| key.digest).chain(roots.clone()).collect();
+        let garbage = self.snapshot.signatures.iter().filter(|signature| {
+            !kept.contains(&signature.id.digest)
+                && !self.holds.is_young(signature.modified)
+                && self.may_delete(&signature.id)
+        });
+        self.plan.signatures = garbage.map(|signature| signature.id).collect();
+    }
+
     fn plan_packs(&mut self) {
         let kept = self.snapshot.records.iter().filter(|(key, _)| !self.plan.records.contains(key));
         let needed: BTreeSet<PackId> =
@@ -201,6 +218,7 @@ impl Planner<'_> {
         let is_gone = |key: &String| {
             let is_ours = PackId::parse(key).is_some()
                 || RecordKey::parse(key).is_some()
+                || SignatureKey::parse(key).is_some() && self.safety.knows_signatures()
                 || RefKey::parse(key).is_some();
             is_ours
                 && (going.contains(key) || !self.snapshot.lists(key))
@@ -220,9 +238,12 @@ impl Planner<'_> {
             None => (digest.to_string(), String::new()),
         };
         Error::corrupt(format!("gc has stopped because it cannot tell what {subject} needs: {why}"))
-            .hint(format!(
-                "{REPAIR_HINT}, or {removal}wait out the grace period \
+            .adjust(
+                Setting::Artifact,
+                format!(
+                    "{REPAIR_HINT}, or {removal}wait out the grace period \
              (`onggi gc --grace 0s` ends that for every artifact)"
-            ))
+                ),
+            )
     }
 }

@@ -1,6 +1,6 @@
 //! Repacking: copies of mostly dead packs that hold only what is used, and records that name them.
 //!
-//! It only adds. The records it outdoes, and then their packs, are collected like any others.
+//! It only adds. The records that it replaces, and then their packs, are collected like any others.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -20,8 +20,6 @@ use crate::format::pack::{Frame, MAX_HEAD_BYTES, NewPack, PackId, PackRef};
 use crate::format::record::Record;
 use crate::store::{Batch, PACK_BYTES_AT_ONCE, PackTables, REPAIR_HINT, Store};
 
-/// A pack or a frame is rewritten when more than one part in this many is dead.
-const DEAD_ONE_IN: u64 = 5;
 /// `push` pads between runs to keep the phase of words. No recipe uses that, yet it is no waste.
 const MOST_PADDING: u32 = 8;
 /// The most that a frame adds to a pack's head.
@@ -42,6 +40,11 @@ pub struct Repacked {
     pub written_bytes: u64,
 }
 
+/// A pack or a frame is rewritten when more than a fifth of it is dead.
+pub fn is_worth_rewriting(dead: u64, size: u64) -> bool {
+    dead * 5 > size
+}
+
 /// The packs that are worth rewriting. Reads their heads, and writes nothing.
 pub async fn choose(store: &Arc<Store>, snapshot: &Snapshot, plan: &Plan) -> Result<Vec<Repack>> {
     let mut users = BTreeMap::<PackRef, Vec<(RecordKey, Arc<Intervals>)>>::new();
@@ -53,18 +56,20 @@ pub async fn choose(store: &Arc<Store>, snapshot: &Snapshot, plan: &Plan) -> Res
             pinned.extend((!plan.keepers.contains(key)).then_some(pack.id));
         }
     }
-    users.retain(|pack, _| plan.settled_packs.contains(&pack.id) && !pinned.contains(&pack.id));
+    users.retain(|PackRef { id, .. }, _| {
+        plan.settled_packs.contains(id) && !pinned.contains(id) && !snapshot.is_archived(*id)
+    });
 
     let weigh = |(pack, users): (PackRef, Vec<(RecordKey, Arc<Intervals>)>)| async move {
         let Some(head) = unless_damaged(store, pack.id, store.head(&pack).await).await? else {
             return Ok(None);
         };
-        let live = padded(&users.iter().flat_map(|(_, used)| used.iter()).collect());
+        let live = with_padding(&users.iter().flat_map(|(_, used)| used.iter()).collect());
         let frames = head.frames.iter().map(|packed| packed.frame);
         let stored: u64 = frames.clone().map(|frame| u64::from(frame.stored_len)).sum();
         let dead: u64 =
             frames.map(|f| u64::from(f.stored_len) * dead_len(&f, &live) / u64::from(f.len)).sum();
-        Ok((dead * DEAD_ONE_IN > stored).then(|| Repack {
+        Ok(is_worth_rewriting(dead, stored).then(|| Repack {
             pack,
             live: Arc::new(live),
             records: users.into_iter().map(|(key, _)| key).collect(),
@@ -168,7 +173,7 @@ fn trimmed(
     most_runs: usize,
 ) -> Result<Vec<(Frame, Bytes)>> {
     let runs: Vec<Range<u32>> = live.within(frame.range()).collect();
-    if dead_len(&frame, live) * DEAD_ONE_IN <= frame.len.into() || runs.len() > most_runs {
+    if !is_worth_rewriting(dead_len(&frame, live), frame.len.into()) || runs.len() > most_runs {
         return Ok(vec![(frame, stored)]);
     }
     let mut content = vec![0; frame.len as usize];
@@ -190,11 +195,12 @@ async fn rewrite_record(store: &Store, key: RecordKey, successors: &Successors) 
         let successor = |pack: &PackRef| successors.get(&pack.id).copied().unwrap_or(Some(*pack));
         stream.packs = stream.packs.iter().filter_map(successor).collect();
     }
-    let key = store.put_record(&record).await?;
+    let key = store.put_record(&record, key.is_without_ref()).await?;
     Ok(store.client().stat(&key.key()).await?.map_or(0, |object| object.size))
 }
 
-/// Passes over a damaged pack with a warning, and in silence over one that has just been collected.
+/// Passes over a damaged pack with a warning, and in silence over one that is archived or has
+/// just been collected.
 pub async fn unless_damaged<T>(store: &Store, pack: PackId, read: Result<T>) -> Result<Option<T>> {
     match read {
         Err(error) if error.kind == Kind::Corrupt => {
@@ -204,12 +210,13 @@ pub async fn unless_damaged<T>(store: &Store, pack: PackId, read: Result<T>) -> 
             }
             Ok(None)
         }
+        Err(error) if error.kind == Kind::Archived => Ok(None),
         read => read.map(Some),
     }
 }
 
 /// `used`, with the gaps closed that are no more than padding.
-fn padded(used: &Intervals) -> Intervals {
+pub fn with_padding(used: &Intervals) -> Intervals {
     let gaps = used.iter().zip(used.iter().skip(1)).map(|(before, after)| before.end..after.start);
     used.iter().chain(gaps.filter(|gap| gap.end - gap.start <= MOST_PADDING)).collect()
 }

@@ -17,7 +17,10 @@ pub struct GcReport {
     pub dry_run: bool,
     /// Deleted less written. A dry run estimates the part that repacking frees.
     pub freed_bytes: u64,
-    pub removed: Vec<Removed>,
+    /// In a versioned bucket, what was deleted and takes up space until a lifecycle rule expires it.
+    /// It is not part of `freed_bytes`.
+    pub noncurrent_bytes: u64,
+    pub removed: Vec<RemovedArtifact>,
     pub kept_artifacts: usize,
     pub kept_packs: usize,
     /// The size of the kept packs.
@@ -26,10 +29,12 @@ pub struct GcReport {
     pub deleted_packs: usize,
     pub repacked_packs: usize,
     pub live_leases: usize,
+    /// Nothing was collected, because a restore may still be running.
+    pub postponed: bool,
 }
 
 #[derive(Clone, Debug, Serialize)]
-pub struct Removed {
+pub struct RemovedArtifact {
     pub manifest: Digest,
     /// The refs that once named it, as far as their histories still tell.
     pub refs: Vec<RefName>,
@@ -47,6 +52,7 @@ impl GcReport {
         Self {
             dry_run: false,
             freed_bytes: plan.keys().map(|key| snapshot.size_of(&key)).sum(),
+            noncurrent_bytes: 0,
             removed: removed(snapshot, plan, &kept),
             kept_artifacts: kept.len(),
             kept_packs: kept_packs.clone().count(),
@@ -54,7 +60,12 @@ impl GcReport {
             deleted_packs: plan.packs.len(),
             repacked_packs: 0,
             live_leases: plan.live_leases,
+            postponed: false,
         }
+    }
+
+    pub(super) fn postponed(snapshot: &Snapshot, dry_run: bool) -> Self {
+        Self { dry_run, postponed: true, ..Self::of(snapshot, &Plan::default()) }
     }
 
     pub(super) fn forecast(snapshot: &Snapshot, plan: &Plan, repacks: &[Repack]) -> Self {
@@ -71,8 +82,8 @@ impl GcReport {
     }
 }
 
-fn removed(snapshot: &Snapshot, plan: &Plan, kept: &BTreeSet<Digest>) -> Vec<Removed> {
-    let mut removed = BTreeMap::<Digest, Removed>::new();
+fn removed(snapshot: &Snapshot, plan: &Plan, kept: &BTreeSet<Digest>) -> Vec<RemovedArtifact> {
+    let mut removed = BTreeMap::<Digest, RemovedArtifact>::new();
     let mut users = BTreeMap::<PackId, BTreeSet<Digest>>::new();
     for (key, record) in &snapshot.records {
         let manifest = key.digest;
@@ -80,8 +91,12 @@ fn removed(snapshot: &Snapshot, plan: &Plan, kept: &BTreeSet<Digest>) -> Vec<Rem
             users.entry(pack.id).or_default().insert(manifest);
         }
         if !kept.contains(&manifest) {
-            let blank =
-                Removed { manifest, refs: Vec::new(), logical_bytes: None, exclusive_bytes: 0 };
+            let blank = RemovedArtifact {
+                manifest,
+                refs: Vec::new(),
+                logical_bytes: None,
+                exclusive_bytes: 0,
+            };
             let artifact = removed.entry(manifest).or_insert(blank);
             artifact.exclusive_bytes += snapshot.size_of(&key.key());
             if let Ok(summary) = &record.summary {
@@ -95,7 +110,7 @@ fn removed(snapshot: &Snapshot, plan: &Plan, kept: &BTreeSet<Digest>) -> Vec<Rem
         }
     }
     for (label, history) in &snapshot.refs {
-        let visible = history.0.iter().filter(|version| version.is_visible());
+        let visible = history.visible();
         for digest in visible.filter_map(|version| version.id.target).collect::<BTreeSet<_>>() {
             if let Some(artifact) = removed.get_mut(&digest) {
                 artifact.refs.extend(snapshot.names.get(label).cloned());

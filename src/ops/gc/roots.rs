@@ -1,7 +1,8 @@
-//! What the grace period and the live leases hold back, and the fate of each version of a ref.
+//! What the grace period, `--keep-last` and the live leases hold back, and the fate of each version of a ref.
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use super::GcOptions;
 use super::snapshot::Snapshot;
 use crate::digest::Digest;
 use crate::format::keys::{Label, LeaseKey, VersionId};
@@ -17,6 +18,7 @@ const UNREADABLE_LEASE_LIFE: Duration = Duration::from_secs(3600);
 pub struct Holds<'a> {
     snapshot: &'a Snapshot,
     safety: Safety,
+    keep_last: usize,
     /// Whatever happened at or after this time is held. `None` holds nothing by its age.
     horizon: Option<SystemTime>,
     /// What live leases name, each with the start of its lease.
@@ -38,11 +40,13 @@ pub enum Fate {
 }
 
 impl<'a> Holds<'a> {
-    pub fn new(snapshot: &'a Snapshot, grace: Duration, safety: Safety) -> Self {
+    pub fn new(snapshot: &'a Snapshot, options: &GcOptions, safety: Safety) -> Self {
+        let GcOptions { grace, keep_last, .. } = *options;
         // Without a grace period no time is compared, because stamps may be whole seconds.
         let horizon = (!grace.is_zero()).then(|| earlier(snapshot.now, grace));
         let (named, expired_leases) = (Vec::new(), Vec::new());
-        let mut holds = Self { snapshot, safety, horizon, named, live_leases: 0, expired_leases };
+        let mut holds =
+            Self { snapshot, safety, keep_last, horizon, named, live_leases: 0, expired_leases };
         for (lease, note) in &snapshot.leases {
             let life = note
                 .as_ref()
@@ -51,14 +55,17 @@ impl<'a> Holds<'a> {
                 holds.expired_leases.push(lease.id);
                 continue;
             }
-            holds.live_leases += 1;
+            let is_pin = note.as_ref().is_some_and(|note| note.pin);
+            holds.live_leases += usize::from(!is_pin);
             let began = note.as_ref().map_or(UNIX_EPOCH, |note| {
                 let carried = note.began.map(Duration::from_secs);
                 let carried = carried.and_then(|since| UNIX_EPOCH.checked_add(since));
                 carried.unwrap_or(lease.modified).min(lease.modified)
             });
             if safety.performs(Step::HeedLeases) {
-                holds.horizon = Some(holds.horizon.map_or(began, |horizon| horizon.min(began)));
+                if !is_pin {
+                    holds.horizon = Some(holds.horizon.map_or(began, |it| it.min(began)));
+                }
                 let named = note.iter().flat_map(|note| &note.holds);
                 holds.named.extend(named.map(|candidate| (candidate, began)));
             }
@@ -80,7 +87,7 @@ impl<'a> Holds<'a> {
     /// The start of the oldest live lease whose holder may be reading this ref.
     pub fn read_since(&self, label: &Label) -> Option<SystemTime> {
         let covers = |candidate: &Candidate| match candidate {
-            Candidate::Named(Artifact::Digest(_)) => false,
+            Candidate::Named(Artifact::Digest(_) | Artifact::Prefix(_)) => false,
             Candidate::Named(Artifact::Ref(name)) => Label::of(name) == *label,
             Candidate::Pattern(pattern) => {
                 let name = self.snapshot.names.get(label).cloned().or_else(|| label.name());
@@ -97,9 +104,21 @@ impl<'a> Holds<'a> {
             .filter(|_| self.safety.performs(Step::AllowForLateSeals))
             .map(|began| earlier(began, SEAL_LANDS_WITHIN));
         let mut first_successor: Option<SystemTime> = None;
+        let mut last_targets = Vec::new();
         let mut fates = Vec::new();
         for version in history.0.iter().rev() {
+            // Writing a ref again with the same target does not use up one of its last versions.
+            let is_among_last = version.is_visible()
+                && last_targets.len() < self.keep_last
+                && last_targets.last() != Some(&version.id.target);
+            if is_among_last
+                && (self.is_firm(version) || !self.safety.performs(Step::CountOnlyFirmVersions))
+            {
+                last_targets.push(version.id.target);
+            }
             let fate = match (version.entered, version.sealed, first_successor) {
+                // A restore may be about to bring its entry.
+                (None, Some(sealed), _) if self.is_young(sealed) => Fate::Root,
                 (None, ..) if self.was_sealed_before_marks(&version.id) => Fate::Orphan,
                 (None, ..) => Fate::Undecided,
                 (Some(entered), None, _) if self.is_young(entered) || read_since.is_some() => {
@@ -110,7 +129,7 @@ impl<'a> Holds<'a> {
                 (Some(_), Some(sealed), Some(successor)) => {
                     let ended = sealed.max(successor);
                     let is_held = self.is_young(ended) || held_from.is_some_and(|t| ended >= t);
-                    if is_held { Fate::Root } else { Fate::Superseded }
+                    if is_held || is_among_last { Fate::Root } else { Fate::Superseded }
                 }
             };
             fates.push((&version.id, fate));

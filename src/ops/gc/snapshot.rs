@@ -6,10 +6,11 @@ use std::time::SystemTime;
 
 use futures::{StreamExt, TryStreamExt};
 
+use crate::backend::Object;
 use crate::error::{Error, Kind, Result};
 use crate::format::index::{IndexEntry, MAX_INDEX_BYTES, decode_index};
 use crate::format::intervals::Intervals;
-use crate::format::keys::{self, IndexKey, Key, Label, LeaseKey, RecordKey, RefKey};
+use crate::format::keys::{self, IndexKey, Key, Label, LeaseKey, RecordKey, RefKey, SignatureKey};
 use crate::format::notes::{LeaseNote, MAX_NOTE_BYTES, Note};
 use crate::format::pack::{PackId, PackRef};
 use crate::format::record::Record;
@@ -19,7 +20,8 @@ use crate::store::{History, Listed, Marks, Store, histories_of};
 /// A decoded record is far larger than its summary, so few are held at once.
 pub const RECORD_BYTES_AT_ONCE: u64 = 8 << 20;
 
-/// The fields down to `packs` are in the order in which they are read.
+/// The fields down to `packs` are in the order in which they are read. Objects' times are those of
+/// their arrival, unless the [`Surveyor`] was told otherwise.
 pub struct Snapshot {
     pub now: SystemTime,
     pub refs_before_marks: BTreeMap<Label, History>,
@@ -28,27 +30,29 @@ pub struct Snapshot {
     /// With the note of each, unless it cannot be read.
     pub leases: Vec<(Listed<LeaseKey>, Option<LeaseNote>)>,
     pub records: BTreeMap<RecordKey, KnownRecord>,
+    pub signatures: Vec<Listed<SignatureKey>>,
     pub index: BTreeMap<IndexKey, Arc<[IndexEntry]>>,
     pub packs: BTreeMap<PackId, Listed<PackId>>,
     /// Of the refs above, but for those whose name is damaged.
     pub names: BTreeMap<Label, RefName>,
-    sizes: BTreeMap<String, u64>,
+    /// The refs, records, signatures, index objects and packs above, by key.
+    pub objects: BTreeMap<String, Object>,
 }
 
 pub struct KnownRecord {
     pub modified: SystemTime,
-    pub summary: Result<Arc<Summary>>,
+    pub summary: Result<Arc<RecordSummary>>,
 }
 
 /// All that a collector needs of a record.
-pub struct Summary {
+pub struct RecordSummary {
     pub logical_bytes: u64,
     /// Each pack, with the bytes that the record uses of that pack's stream.
     pub packs: Vec<(PackRef, Arc<Intervals>)>,
 }
 
-impl Summary {
-    fn of(record: &Record) -> Self {
+impl RecordSummary {
+    pub fn of(record: &Record) -> Self {
         let mut packs = Vec::new();
         for (stream, used) in record.recipe.streams.iter().zip(record.recipe.used()) {
             let used = Arc::new(used);
@@ -66,28 +70,33 @@ impl KnownRecord {
 }
 
 impl Snapshot {
-    /// The size of a ref's entry or seal, a record, an index object or a pack, if it was listed.
+    /// Zero for a key that was not listed.
     pub fn size_of(&self, key: &str) -> u64 {
-        self.sizes.get(key).copied().unwrap_or_default()
+        self.objects.get(key).map_or(0, |object| object.size)
     }
 
     pub fn lists(&self, key: &str) -> bool {
-        self.sizes.contains_key(key)
+        self.objects.contains_key(key)
+    }
+
+    pub fn is_archived(&self, pack: PackId) -> bool {
+        self.objects.get(&pack.key()).is_some_and(|object| object.archived)
     }
 }
 
 /// Takes snapshots, reading each object that never changes only once.
 pub struct Surveyor {
     store: Arc<Store>,
-    summaries: BTreeMap<RecordKey, Result<Arc<Summary>>>,
+    ages_from_arrival: bool,
+    summaries: BTreeMap<RecordKey, Result<Arc<RecordSummary>>>,
     index: BTreeMap<IndexKey, Arc<[IndexEntry]>>,
     names: BTreeMap<Label, RefName>,
 }
 
 impl Surveyor {
-    pub fn new(store: &Arc<Store>) -> Self {
+    pub fn new(store: &Arc<Store>, ages_from_arrival: bool) -> Self {
         let (summaries, index, names) = Default::default();
-        Self { store: store.clone(), summaries, index, names }
+        Self { store: store.clone(), ages_from_arrival, summaries, index, names }
     }
 
     pub async fn snapshot(&mut self) -> Result<Snapshot> {
@@ -96,30 +105,44 @@ impl Surveyor {
         // A version that is sealed, then unmarked, and then still there is firm.
         let refs_before_marks = store.histories(keys::REFS).await?;
         let marks = store.marks().await?;
-        let refs = store.list::<RefKey>(keys::REFS).await?;
+        let refs = self.list(keys::REFS).await?;
         // A reader whose lease is missed resolves later, and so sees every firm version above.
         let leases = self.read_leases().await?;
         // After the marks, these listings confirm that what was unmarked has not been deleted.
-        let records = store.list::<RecordKey>(keys::RECORDS).await?;
+        let records = self.list(keys::RECORDS).await?;
         // A pack that the index names and the next listing lacks is gone, not yet to come.
-        let index = store.list::<IndexKey>(keys::INDEX).await?;
-        let packs = store.list::<PackId>(keys::PACKS).await?;
+        let index = self.list(keys::INDEX).await?;
+        let packs = self.list(keys::PACKS).await?;
 
-        let sizes =
-            sizes(&refs).chain(sizes(&records)).chain(sizes(&index)).chain(sizes(&packs)).collect();
-        let refs = histories_of(refs);
+        let mut objects = BTreeMap::new();
+        let refs = histories_of(ours::<RefKey>(&refs, &mut objects));
+        let signatures = match store.safety().knows_signatures() {
+            true => ours(&records, &mut objects),
+            false => Vec::new(),
+        };
+        let (records, index) = (ours(&records, &mut objects), ours(&index, &mut objects));
+        let packs = ours::<PackId>(&packs, &mut objects);
         Ok(Snapshot {
             now,
             refs_before_marks,
             marks,
             leases,
             records: self.read_records(records).await?,
+            signatures,
             index: self.read_index(index).await?,
             packs: packs.into_iter().map(|pack| (pack.id, pack)).collect(),
             names: self.read_names(&refs).await?,
             refs,
-            sizes,
+            objects,
         })
+    }
+
+    async fn list(&self, folder: &str) -> Result<Vec<Object>> {
+        let mut objects = self.store.client().list(folder).await?;
+        if self.ages_from_arrival {
+            objects.iter_mut().for_each(|object| object.modified = object.arrived);
+        }
+        Ok(objects)
     }
 
     async fn read_leases(&self) -> Result<Vec<(Listed<LeaseKey>, Option<LeaseNote>)>> {
@@ -146,7 +169,7 @@ impl Surveyor {
         let unread: Vec<_> = unread.into_iter().map(|record| record.id).collect();
         let read = |key: RecordKey| async move {
             match store.read_record(key).await {
-                Ok(stored) => Ok(stored.map(|s| (key, Ok(Arc::new(Summary::of(&s.record)))))),
+                Ok(stored) => Ok(stored.map(|s| (key, Ok(Arc::new(RecordSummary::of(&s.record)))))),
                 Err(error) if error.kind == Kind::Corrupt => Ok(Some((key, Err(error)))),
                 Err(error) => Err(error.about(key.key())),
             }
@@ -160,7 +183,7 @@ impl Surveyor {
         Ok(listed.into_iter().filter_map(known).collect())
     }
 
-    /// A damaged object has no entries.
+    /// A damaged or archived object has no entries.
     async fn read_index(
         &mut self,
         listed: Vec<Listed<IndexKey>>,
@@ -173,7 +196,9 @@ impl Surveyor {
             let body = client.get(&id.key(), MAX_INDEX_BYTES).await;
             match body.and_then(|body| body.map(|body| decode_index(&body)).transpose()) {
                 Ok(entries) => Ok(entries.map(|entries| (id, entries.into()))),
-                Err(error) if error.kind == Kind::Corrupt => Ok(Some((id, Arc::default()))),
+                Err(error) if matches!(error.kind, Kind::Corrupt | Kind::Archived) => {
+                    Ok(Some((id, Arc::default())))
+                }
                 Err(error) => Err::<_, Error>(error.about(id.key())),
             }
         };
@@ -196,6 +221,10 @@ impl Surveyor {
     }
 }
 
-fn sizes<K: Key>(listed: &[Listed<K>]) -> impl Iterator<Item = (String, u64)> {
-    listed.iter().map(|object| (object.id.key(), object.size))
+/// The objects that have keys of this kind, which it also adds to `all`.
+fn ours<K: Key>(objects: &[Object], all: &mut BTreeMap<String, Object>) -> Vec<Listed<K>> {
+    let take = |object: &Object| {
+        Listed::of(object).inspect(|_| drop(all.insert(object.key.clone(), object.clone())))
+    };
+    objects.iter().filter_map(take).collect()
 }

@@ -12,7 +12,7 @@ use super::index::{Index, IndexedPack};
 use super::repair;
 use super::tables::{BYTES_PER_CHUNK, ChunkTables, Table};
 use crate::digest::StreamId;
-use crate::error::Result;
+use crate::error::{Kind, Result};
 use crate::format::index::{IndexEntry, PackOrigin};
 use crate::format::keys::{self, IndexKey, Key};
 use crate::format::pack::{Chunk, PackId, PackRef};
@@ -45,7 +45,7 @@ pub enum ReuseCheck {
     Frames,
 }
 
-/// `None` for a pack that is gone or damaged.
+/// `None` for a pack that is gone, damaged or archived.
 type Loaded = Result<Option<(PackRef, Vec<Chunk>)>>;
 
 pub struct DedupIndex {
@@ -265,6 +265,10 @@ async fn load_table(store: Arc<Store>, indexed: IndexedPack, reuse_check: ReuseC
     let tables = match reuse_check {
         ReuseCheck::Frames => repair::check_pack(&store, id).await?,
         _ => match store.tables(id, Some(tables_len)).await {
+            Err(error) if error.kind == Kind::Archived => {
+                store.warn_of_archived_packs();
+                None
+            }
             Err(error) if error.is_damage() => None,
             tables => Some(tables?),
         },

@@ -17,8 +17,12 @@ use self::chunker::{Block, Blocks, Content};
 use self::dedup::{DedupIndex, ReuseCheck};
 use self::packer::Packer;
 use self::tables::ChunkLocation;
+use super::refs::{
+    Change, Precondition, RefOptions, warn_of_other_hardware, warn_of_trailing_slash,
+};
 use crate::digest::{Digest, StreamId};
 use crate::error::{Result, Setting};
+use crate::format::keys::RecordKey;
 use crate::format::pack::{Chunk, PackRef};
 use crate::format::recipe::{Extent, FileRecipe, Recipe, Stream};
 use crate::format::record::Record;
@@ -26,7 +30,7 @@ use crate::format::span::merge_spans;
 use crate::names::RefName;
 use crate::profile::Profile;
 use crate::runtime::Operation;
-use crate::store::{CommitOutcome, Marks, Store, StoreHandle, StoredRecord};
+use crate::store::{Batch, Commit, CommitOutcome, Signatures, Store, StoreHandle};
 use crate::tree::{ScanOptions, SourceTree, scan};
 
 /// Each further attempt needs a collector to have deleted something that the one before reused.
@@ -39,6 +43,7 @@ const BUFFER_BYTES: u64 = 128 << 20;
 pub struct PushOptions {
     pub scan: ScanOptions,
     pub refs: Vec<RefName>,
+    pub ref_options: RefOptions,
     pub profile: Option<Profile>,
     /// Read back whatever is reused, and flag what is damaged.
     pub repair: bool,
@@ -46,58 +51,129 @@ pub struct PushOptions {
 
 #[derive(Clone, Debug)]
 pub struct Pushed {
+    /// If `Precondition::IfAbsent` left every ref alone, what the first one names.
     pub manifest: Digest,
     pub files: usize,
     pub logical_bytes: u64,
+    pub changes: Vec<Change>,
+    /// The refs that `Precondition::IfAbsent` left alone, with what they name.
+    pub existing: Vec<(RefName, Digest)>,
 }
 
-/// Stores the folder at `source`, making the store if there is none.
+/// The refs of a push as they are in the store now.
+#[derive(Default)]
+struct RefStates {
+    /// Each with what it names.
+    to_write: Vec<(RefName, Option<Digest>)>,
+    existing: Vec<(RefName, Digest)>,
+}
+
+impl RefStates {
+    async fn read(store: &Store, options: &PushOptions) -> Result<Self> {
+        let read = |name: RefName| async move { Ok((store.history(&name).await?.target(), name)) };
+        let mut states = Self::default();
+        for (current, name) in store.each(options.refs.clone(), read).await? {
+            match options.ref_options.precondition.allows(&name, current)? {
+                true => states.to_write.push((name, current)),
+                false => states.existing.extend(current.map(|current| (name, current))),
+            }
+        }
+        Ok(states)
+    }
+
+    /// What the first ref names, if there are refs and none is to be written.
+    fn all_existing(&self) -> Option<Digest> {
+        self.existing.first().filter(|_| self.to_write.is_empty()).map(|(_, digest)| *digest)
+    }
+
+    fn changes(&self, manifest: Digest) -> Vec<Change> {
+        let changing = self.to_write.iter().filter(|(_, previous)| *previous != Some(manifest));
+        changing.cloned().map(|(name, previous)| Change { name, previous, manifest }).collect()
+    }
+}
+
+/// Stores the folder or file at `source`, making the store if there is none.
 pub async fn push(
     op: &Operation,
     store: &StoreHandle,
     source: &Path,
     options: &PushOptions,
 ) -> Result<Pushed> {
+    options.ref_options.provenance.check()?;
+    if let Some(warning) = options.profile.as_ref().and_then(Profile::warning)
+        && options.scan.strict
+    {
+        return Err(warning);
+    }
+    options.refs.iter().for_each(warn_of_trailing_slash);
     let (source, scanning) = (source.to_owned(), options.scan.clone());
     let tree = Arc::new(op.disk().run(move || scan(&source, &scanning)).await?);
     let (files, logical_bytes) = (tree.files.len(), tree.size());
     let store = store.open_or_create(op).await?;
-    let _memory = op.budgets().memory(logical_bytes.min(BUFFER_BYTES)).await;
-    Ok(Pushed { manifest: upload(&store, tree, options).await?, files, logical_bytes })
+    let states = match options.ref_options.precondition {
+        Precondition::Always => RefStates::default(),
+        _ => RefStates::read(&store, options).await?,
+    };
+    let (manifest, states) = match states.all_existing() {
+        Some(digest) => (digest, states),
+        None => upload(&store, tree, options).await?,
+    };
+    let changes = states.changes(manifest);
+    Ok(Pushed { manifest, files, logical_bytes, changes, existing: states.existing })
 }
 
 async fn upload(
     store: &Arc<Store>,
     tree: Arc<SourceTree>,
     options: &PushOptions,
-) -> Result<Digest> {
+) -> Result<(Digest, RefStates)> {
+    let _memory = store.op().budgets().memory(tree.size().min(BUFFER_BYTES)).await;
     let _lease = store.lease_to_upload(Vec::new(), tree.size()).await?;
     let mut reuse_check = if options.repair { ReuseCheck::Frames } else { ReuseCheck::Tables };
-    let mut attempts = 1;
+    let signatures = &mut Signatures { bundles: vec![], key: options.ref_options.sign_key.clone() };
+    let (mut attempts, mut known_states) = (1, None);
     loop {
-        match attempt(store, &tree, options, reuse_check).await? {
-            (digest, CommitOutcome::Committed) => return Ok(digest),
-            (_, CommitOutcome::Lost(error)) if attempts == MOST_ATTEMPTS => {
+        let (record, stored, batch) = store_chunks(store, &tree, options, reuse_check).await?;
+        let digest = record.digest();
+        // As late as can be, but only once: a later attempt could find this push's own version.
+        let states = match known_states.take() {
+            Some(states) => states,
+            None => {
+                let states = RefStates::read(store, options).await?;
+                warn_of_other_hardware(store, &states.changes(digest), &record.manifest).await;
+                states
+            }
+        };
+        if let Some(existing) = states.all_existing() {
+            return Ok((existing, states));
+        }
+        let refs: &Vec<_> = &states.to_write.iter().map(|(name, _)| name.clone()).collect();
+        let provenance = &options.ref_options.provenance;
+        let commit = store.commit(Commit { record, stored, refs, provenance, signatures });
+        match futures::join!(commit, batch.flush()).0? {
+            CommitOutcome::Committed => return Ok((digest, states)),
+            CommitOutcome::Lost(error) if attempts == MOST_ATTEMPTS => {
                 return Err(error.adjust(
                     Setting::Grace,
                     "push again; if gc is running, give it a longer --grace",
                 ));
             }
-            (_, CommitOutcome::Lost(error)) => {
+            CommitOutcome::Lost(error) => {
                 tracing::info!("{}; sending its bytes again", error.cause)
             }
         }
         reuse_check = reuse_check.max(ReuseCheck::Size);
-        attempts += 1;
+        (attempts, known_states) = (attempts + 1, Some(states));
     }
 }
 
-async fn attempt(
+/// Uploads what the store lacks. Returns the record to commit, with its key if the store has it.
+async fn store_chunks(
     store: &Arc<Store>,
     tree: &Arc<SourceTree>,
     options: &PushOptions,
     reuse_check: ReuseCheck,
-) -> Result<(Digest, CommitOutcome)> {
+) -> Result<(Arc<Record>, Option<RecordKey>, Arc<Batch>)> {
     let op = store.op();
     op.progress().begin("pushing", tree.size());
     let mut blocks = Blocks::start(op, tree.clone());
@@ -139,26 +215,13 @@ async fn attempt(
         repair::flag_damage(store, digest, writer.dedup.checked_packs()).await?;
         None
     } else {
-        reusable_record(store, digest, writer.dedup.marks()).await?
+        store.reusable_record(digest, writer.dedup.marks()).await?
     };
     let (record, stored) = match existing {
         Some(existing) => (existing.record, Some(existing.key)),
         None => (Arc::new(Record { manifest, recipe: writer.finish().await? }), None),
     };
-    let (outcome, ()) = futures::join!(store.commit(record, stored, &options.refs), batch.flush());
-    Ok((digest, outcome?))
-}
-
-async fn reusable_record(
-    store: &Arc<Store>,
-    digest: Digest,
-    marks: &Marks,
-) -> Result<Option<StoredRecord>> {
-    match store.whole_record(digest, marks).await {
-        Ok(whole) => Ok(Some(whole).filter(|whole| !whole.is_touched_by(marks))),
-        Err(error) if error.is_damage() => Ok(None),
-        Err(error) => Err(error),
-    }
+    Ok((record, stored, batch))
 }
 
 /// Turns chunks into a recipe, in file order, handing the new ones to the packer.

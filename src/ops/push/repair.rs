@@ -14,11 +14,14 @@ use crate::store::{PackTables, Store, damaged_frame};
 /// The pack's tables, if all of it reads back intact.
 pub async fn check_pack(store: &Store, pack: PackId) -> Result<Option<PackTables>> {
     let damage = match read_back(store, pack).await {
-        Err(error) if error.kind == Kind::Corrupt => error,
+        Err(error) if matches!(error.kind, Kind::Corrupt | Kind::Archived) => error,
         outcome => return outcome.map(Some),
     };
     if store.client().stat(&pack.key()).await?.is_some() {
-        tracing::warn!("{}; flagging the pack as damaged", damage.cause);
+        match damage.kind {
+            Kind::Archived => store.warn_of_archived_packs(),
+            _ => tracing::warn!("{}; flagging the pack as damaged", damage.cause),
+        }
         // A mark that no collector owns: it stays until the pack is gone.
         store.put_mark(BTreeSet::from([pack.key()]), |_| ()).await?;
     }

@@ -1,0 +1,191 @@
+//! Making refs name artifacts that are in the store. Everything is checked before anything is written.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use futures::{StreamExt, TryStreamExt, stream};
+
+use super::{Change, TagOptions, warn_of_other_hardware};
+use crate::digest::Digest;
+use crate::error::{Result, Setting};
+use crate::format::keys::RecordKey;
+use crate::format::manifest::Manifest;
+use crate::format::record::Record;
+use crate::names::RefName;
+use crate::profile::{self, Assignment};
+use crate::store::{
+    Commit, CommitOutcome, History, MOST_ROUNDS, REPAIR_HINT, Signatures, Step, Store,
+};
+
+/// Each holds a decoded record.
+const ARTIFACTS_AT_ONCE: usize = 8;
+
+/// A ref, and the artifact that it is to name once [`TagOptions::sets`] are applied.
+pub struct Move {
+    pub name: RefName,
+    pub history: History,
+    pub source: Digest,
+}
+
+#[derive(Default)]
+pub struct Moved {
+    /// What each ref names afterwards.
+    pub named: BTreeMap<RefName, Digest>,
+    pub changes: Vec<Change>,
+}
+
+/// An artifact that is ready to be committed.
+struct Loaded {
+    record: Arc<Record>,
+    stored: Option<RecordKey>,
+    signatures: Signatures,
+}
+
+/// The moves that share a source.
+struct Checked {
+    source: Digest,
+    digest: Digest,
+    loaded: Option<Loaded>,
+    to_write: Vec<RefName>,
+    /// Whether some ref names the artifact already and needs no new version.
+    has_settled_ref: bool,
+    moved: Moved,
+}
+
+/// The caller holds a lease on the sources. With `resumes`, a ref that already names its artifact
+/// passes any precondition, so that an interrupted run can be repeated.
+pub async fn apply(
+    store: &Arc<Store>,
+    moves: Vec<Move>,
+    options: &TagOptions,
+    resumes: bool,
+) -> Result<Moved> {
+    let mut by_source = BTreeMap::<Digest, Vec<Move>>::new();
+    for planned in moves {
+        by_source.entry(planned.source).or_default().push(planned);
+    }
+    let keeps_records = by_source.len() <= ARTIFACTS_AT_ONCE;
+    let checks = stream::iter(by_source).map(|(source, moves)| async move {
+        let checked = check(store, source, moves, options, resumes).await;
+        checked.map(|it| Checked { loaded: it.loaded.filter(|_| keeps_records), ..it })
+    });
+    let mut checked: Vec<Checked> = checks.buffered(ARTIFACTS_AT_ONCE).try_collect().await?;
+
+    let mut moved = Moved::default();
+    for artifact in &mut checked {
+        moved.named.append(&mut artifact.moved.named);
+        moved.changes.append(&mut artifact.moved.changes);
+    }
+    moved.changes.sort_by(|a, b| a.name.cmp(&b.name));
+    if !options.dry_run {
+        let writes = stream::iter(checked).map(|artifact| write(store, artifact, options));
+        writes.buffer_unordered(ARTIFACTS_AT_ONCE).try_collect::<()>().await?;
+    }
+    Ok(moved)
+}
+
+async fn check(
+    store: &Arc<Store>,
+    source: Digest,
+    moves: Vec<Move>,
+    options: &TagOptions,
+    resumes: bool,
+) -> Result<Checked> {
+    let loaded = load(store, source, options).await?;
+    let digest = loaded.record.digest();
+    let marks = store.marks().await?;
+    let labels = &options.refs.provenance.labels;
+    let (mut moved, mut to_write, mut has_settled_ref) = (Moved::default(), Vec::new(), false);
+    for Move { name, history, .. } in moves {
+        let previous = history.target();
+        let is_named = previous == Some(digest);
+        if !(is_named && resumes || options.refs.precondition.allows(&name, previous)?) {
+            moved.named.extend(previous.map(|previous| (name, previous)));
+            continue;
+        }
+        moved.named.insert(name.clone(), digest);
+        if !is_named {
+            moved.changes.push(Change { name: name.clone(), previous, manifest: digest });
+        } else if let Some(note) = store.settled_note(&history, &marks).await?
+            && (labels.is_empty() || *labels == note.provenance.labels)
+        {
+            has_settled_ref = true;
+            continue;
+        }
+        to_write.push(name);
+    }
+    warn_of_other_hardware(store, &moved.changes, &loaded.record.manifest).await;
+    if digest != source
+        && options.refs.sign_key.is_none()
+        && !store.bundles(source).await?.is_empty()
+        && store.bundles(digest).await?.is_empty()
+    {
+        let (source, digest) = (source.short(), digest.short());
+        tracing::warn!("the signatures of {source} do not cover {digest}; sign it anew");
+    }
+    Ok(Checked { source, digest, loaded: Some(loaded), to_write, has_settled_ref, moved })
+}
+
+async fn load(store: &Arc<Store>, source: Digest, options: &TagOptions) -> Result<Loaded> {
+    // Before the record: a collector deletes signatures last, so if the record is then found, none
+    // has been missed.
+    let mut bundles = match store.performs(Step::ReadSignaturesFirst) {
+        true => store.bundles(source).await?,
+        false => Vec::new(),
+    };
+    let whole = store.whole_record(source, &store.marks().await?).await?;
+    let (mut record, mut stored) = (whole.record, Some(whole.key));
+    if !options.sets.is_empty() {
+        let manifest = Arc::new(with_profile_changed(&record.manifest, &options.sets)?);
+        if manifest.digest() != source {
+            record = Arc::new(Record { manifest, recipe: record.recipe.clone() });
+            (stored, bundles) = (None, Vec::new());
+        }
+    }
+    let signatures = Signatures { bundles, key: options.refs.sign_key.clone() };
+    Ok(Loaded { record, stored, signatures })
+}
+
+fn with_profile_changed(manifest: &Manifest, sets: &[Assignment]) -> Result<Manifest> {
+    let profile = match manifest.profile() {
+        Some(profile) => profile.with(sets)?,
+        None => profile::parse(b"", sets).map_err(|error| {
+            error
+                .about(format!("{} has no profile to change", manifest.digest().short()))
+                .adjust(Setting::Profile, "push it with --profile, or --set every field")
+        })?,
+    };
+    if let Some(warning) = profile.warning() {
+        tracing::warn!("{warning}");
+    }
+    Manifest::new(manifest.entries().to_vec(), Some(profile))
+}
+
+async fn write(store: &Arc<Store>, checked: Checked, options: &TagOptions) -> Result<()> {
+    let Checked { source, digest, mut loaded, to_write, has_settled_ref, .. } = checked;
+    if to_write.is_empty() {
+        if has_settled_ref && options.refs.sign_key.is_some() {
+            let mut signatures = Signatures { bundles: vec![], key: options.refs.sign_key.clone() };
+            store.secure_signatures(digest, &mut signatures, &store.marks().await?).await?;
+        }
+        return Ok(());
+    }
+    let (mut rounds, mut carried) = (0, None);
+    loop {
+        let Loaded { record, stored, signatures } = match loaded.take() {
+            Some(loaded) => loaded,
+            None => load(store, source, options).await?,
+        };
+        let signatures = carried.get_or_insert(signatures);
+        let (refs, provenance) = (&to_write, &options.refs.provenance);
+        rounds += 1;
+        match store.commit(Commit { record, stored, refs, provenance, signatures }).await? {
+            CommitOutcome::Committed => return Ok(()),
+            CommitOutcome::Lost(error) if rounds == MOST_ROUNDS => {
+                let damaged = error.about(format!("{source} is damaged"));
+                return Err(damaged.adjust(Setting::Artifact, REPAIR_HINT));
+            }
+            CommitOutcome::Lost(_) => {}
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! `rollback`: giving refs the digests that they named before, as new versions.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use super::moves::{self, Move};
+use super::{Change, RefOptions, TagOptions};
+use crate::digest::Digest;
+use crate::error::{Error, Kind, Result, Setting};
+use crate::format::notes::Provenance;
+use crate::names::{Artifact, Pattern, RefName};
+use crate::runtime::Operation;
+use crate::store::{History, Store, StoreHandle};
+
+#[derive(Clone, Debug, Serialize)]
+pub struct RolledBack {
+    pub changes: Vec<Change>,
+    /// The refs that stay as they are, having named nothing else.
+    pub skipped: Vec<RefName>,
+    pub dry_run: bool,
+}
+
+enum Earlier {
+    Stored(Digest),
+    Collected(Digest),
+    Nothing,
+}
+
+/// Nothing is written if the earlier artifact of any ref that exists has been collected.
+pub async fn rollback(
+    op: &Operation,
+    store: &StoreHandle,
+    pattern: &Pattern,
+    provenance: &Provenance,
+    dry_run: bool,
+) -> Result<RolledBack> {
+    provenance.check()?;
+    let store = &store.open(op).await?;
+    let histories = store.find_histories(pattern, |it| it.current().is_some()).await?;
+    if histories.is_empty() {
+        return Err(match pattern.as_name() {
+            Some(name) => store.no_such_ref(&name).await,
+            None => store.no_ref_matches(std::slice::from_ref(pattern)).await,
+        });
+    }
+    let look_back = |(name, history): (RefName, History)| async move {
+        Ok((name, (earlier(store, &history).await?, history)))
+    };
+    let found: BTreeMap<_, _> = store.each(histories, look_back).await?.into_iter().collect();
+
+    let (mut moves, mut skipped) = (Vec::new(), Vec::new());
+    for (name, (earlier, history)) in found {
+        let exists = history.target().is_some();
+        match earlier {
+            Earlier::Stored(source) => moves.push(Move { name, history, source }),
+            Earlier::Collected(digest) if exists || pattern.as_name().is_some() => {
+                let cause = format!("{name} named {digest} before, which gc has collected");
+                let hint = "push that build again; `onggi gc --keep-last 2` keeps the way back";
+                return Err(Error::new(Kind::NotFound, cause).adjust(Setting::Grace, hint));
+            }
+            _ => skipped.extend(exists.then_some(name)),
+        }
+    }
+    if moves.is_empty() {
+        let cause = format!("{pattern} has no earlier version to go back to");
+        let hint = "see `onggi log`; history lasts for gc's --grace, or as --keep-last says";
+        return Err(Error::new(Kind::NotFound, cause).adjust(Setting::Grace, hint));
+    }
+
+    let held = moves.iter().map(|it| Artifact::Digest(it.source).into());
+    let _lease = if dry_run { None } else { Some(store.lease(held.collect()).await?) };
+    let refs = RefOptions { provenance: provenance.clone(), ..RefOptions::default() };
+    let options = TagOptions { refs, sets: Vec::new(), dry_run };
+    let changes = moves::apply(store, moves, &options, false).await?.changes;
+    Ok(RolledBack { changes, skipped, dry_run })
+}
+
+/// The last digest that the ref named other than its current one.
+async fn earlier(store: &Arc<Store>, history: &History) -> Result<Earlier> {
+    let is_other = |digest: &Digest| Some(*digest) != history.target();
+    let mut found = history.visible().filter_map(|version| version.id.target).rfind(is_other);
+    if found.is_none()
+        && let Some(oldest) = history.visible().next()
+    {
+        // Its predecessor has been deleted, but another ref may have kept that artifact.
+        found = store.note_of(&oldest.id).await?.and_then(|note| note.previous).filter(is_other);
+    }
+    let Some(digest) = found else { return Ok(Earlier::Nothing) };
+    match store.manifest(digest).await {
+        Ok(_) => Ok(Earlier::Stored(digest)),
+        Err(error) if error.kind == Kind::NotFound => Ok(Earlier::Collected(digest)),
+        Err(error) => Err(error),
+    }
+}

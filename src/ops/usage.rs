@@ -1,1 +1,0 @@
-//! `du`: what refs take up in the store.
