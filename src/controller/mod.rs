@@ -1,1 +1,140 @@
-//! The controller: resolves ArtifactSets, warms nodes and labels them.
+//! The controller of ArtifactSets. docs/internals/controller.md gives the design.
+//!
+//! `mirror` observes the cluster and `resolver` the store, `plan` decides from what they saw, and
+//! `apply` writes the difference. Only the `leader` does any of this.
+
+mod apply;
+mod fleet;
+mod job;
+mod leader;
+mod metrics;
+mod mirror;
+mod plan;
+mod resolver;
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use k8s_openapi::jiff::Timestamp;
+use kube::Client;
+use tokio::sync::{Notify, watch};
+use tokio::time::{sleep, timeout};
+
+use self::apply::Applier;
+use self::leader::Election;
+use self::metrics::Metrics;
+use self::mirror::Cluster;
+use self::plan::Observed;
+use self::resolver::{Answers, Inquiry, Resolver};
+use crate::error::Result;
+use crate::fetch::Sources;
+use crate::kubernetes::access::Access;
+use crate::runtime::Runtime;
+
+/// Changes come in bursts, and one pass will do for each.
+const BETWEEN_PASSES: Duration = Duration::from_millis(250);
+/// A pass runs this often regardless, for deadlines that have passed and writes that failed.
+const IDLE_PASS_EVERY: Duration = Duration::from_secs(5);
+
+pub struct ControllerOptions {
+    pub sources: Sources,
+    pub access: Access,
+    pub poll_interval: Duration,
+    pub max_compile_jobs: usize,
+    /// Where to serve `/healthz` and `/metrics`.
+    pub listen: Option<String>,
+}
+
+struct Controller {
+    runtime: Runtime,
+    client: Client,
+    options: ControllerOptions,
+    metrics: Metrics,
+}
+
+/// Takes part in the election, and reconciles while it leads, until `shutdown`.
+pub async fn run(
+    runtime: &Runtime,
+    options: ControllerOptions,
+    shutdown: impl Future<Output = ()>,
+) -> Result<()> {
+    let client = crate::kubernetes::client().await?;
+    let metrics = Metrics::new();
+    let _server = match &options.listen {
+        Some(address) => Some(metrics.serve(address).await?),
+        None => None,
+    };
+    let election = Election::new(client.clone(), runtime.nonce());
+    let controller = Controller { runtime: runtime.clone(), client, options, metrics };
+    tokio::select! {
+        () = shutdown => {}
+        never = controller.take_turns(&election) => match never {},
+    }
+    election.resign().await;
+    Ok(())
+}
+
+impl Controller {
+    async fn take_turns(&self, election: &Election) -> Infallible {
+        loop {
+            let term = election.win().await;
+            tracing::info!("leading as {}", election.identity());
+            self.metrics.set_leading(true);
+            tokio::select! {
+                // First, so that a process which was frozen finds out before it writes.
+                biased;
+                () = election.keep(&term) => {}
+                () = self.lead(&term.installation) => {}
+            }
+            self.metrics.set_leading(false);
+            tracing::warn!("no longer leading");
+        }
+    }
+
+    async fn lead(&self, installation: &str) {
+        let (cluster, changed) = (Cluster::default(), Notify::new());
+        let (ask, inquiries) = watch::channel(Inquiry::default());
+        let (tell, answers) = watch::channel(Answers::default());
+        let resolver = Resolver::new(&self.runtime, &self.options, &self.metrics, installation);
+        tokio::join!(
+            cluster.follow(&self.client, &changed),
+            resolver.run(inquiries, tell, &changed),
+            self.reconcile(&cluster, &changed, ask, answers),
+        );
+    }
+
+    async fn reconcile(
+        &self,
+        cluster: &Cluster,
+        changed: &Notify,
+        ask: watch::Sender<Inquiry>,
+        answers: watch::Receiver<Answers>,
+    ) {
+        let mut applier = Applier::new(self.client.clone(), cluster, &self.metrics);
+        let mut has_asked = false;
+        loop {
+            if let Some(fleet) = cluster.snapshot() {
+                // The resolver runs in this task, and nothing is awaited from reading its answers
+                // to sending the inquiry. So it cannot unpin a build that is about to be named.
+                let mut plan = plan::plan(&Observed {
+                    fleet: &fleet,
+                    answers: &answers.borrow(),
+                    launch_failures: applier.launch_failures(),
+                    access: &self.options.access,
+                    max_compile_jobs: self.options.max_compile_jobs,
+                    now: Timestamp::now(),
+                });
+                let inquiry = std::mem::take(&mut plan.inquiry);
+                ask.send_if_modified(|asked| {
+                    let is_news = !std::mem::replace(&mut has_asked, true) || *asked != inquiry;
+                    *asked = inquiry;
+                    is_news
+                });
+                self.metrics.count_variants(&fleet);
+                applier.apply(plan).await;
+            }
+            sleep(BETWEEN_PASSES).await;
+            let _ = timeout(IDLE_PASS_EVERY, changed.notified()).await;
+        }
+    }
+}

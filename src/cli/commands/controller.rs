@@ -1,24 +1,72 @@
 //! `controller`.
 
-use clap::Subcommand;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Subcommand};
 use futures::future::BoxFuture;
 
 use crate::cli::invocation::Invocation;
+use crate::cli::keys::TrustArgs;
+use crate::cli::values;
+use crate::controller::{self, ControllerOptions};
 use crate::error::Result;
+use crate::fetch::Sources;
+use crate::kubernetes::access::Access;
 
 #[derive(Subcommand)]
-pub enum ControllerCommand {}
+pub enum ControllerCommand {
+    Controller(Controller),
+}
+
+/// Keep a cluster's nodes warm for its ArtifactSets, until stopped
+#[derive(Args)]
+#[command(after_help = "\
+The Helm chart runs this. Outside a pod, it finds the cluster by KUBECONFIG.
+
+Example:
+  onggi controller --store s3://models/onggi --access access.json")]
+pub struct Controller {
+    /// JSON that gives each namespace the patterns of the refs that it may use
+    #[arg(long, value_name = "FILE")]
+    access: PathBuf,
+    #[command(flatten)]
+    trust: TrustArgs,
+    /// How often to ask the store whether a ref has moved
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = poll_interval)]
+    poll_interval: Duration,
+    /// Compile Jobs that may run at once, in the whole cluster
+    #[arg(long, value_name = "N", default_value_t = 2)]
+    max_compile_jobs: usize,
+    /// The address and port for /healthz and /metrics
+    #[arg(long, value_name = "ADDRESS")]
+    listen: Option<String>,
+}
+
+/// The pin that keeps builds from `gc` is renewed by polls, so they must not be days apart.
+fn poll_interval(text: &str) -> Result<Duration, &'static str> {
+    let allowed = Duration::from_secs(1)..=Duration::from_secs(3600);
+    let interval = values::duration(text)?;
+    allowed.contains(&interval).then_some(interval).ok_or("write a duration from 1s to 1h")
+}
 
 impl ControllerCommand {
     pub fn is_daemon(&self) -> bool {
-        match *self {}
+        true
     }
 
     pub async fn run(
         self,
-        _invocation: &Invocation,
-        _shutdown: BoxFuture<'static, ()>,
+        invocation: &Invocation,
+        shutdown: BoxFuture<'static, ()>,
     ) -> Result<()> {
-        match self {}
+        let Self::Controller(Controller { access, trust, poll_interval, max_compile_jobs, listen }) =
+            self;
+        let op = &invocation.op;
+        let access = op.disk().run(move || Access::read(&access)).await?;
+        let sources = Sources { trust: trust.keys(op).await?, ..invocation.store()?.into() };
+        let options =
+            ControllerOptions { sources, access, poll_interval, max_compile_jobs, listen };
+        controller::run(op.runtime(), options, shutdown).await
     }
 }

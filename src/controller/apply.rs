@@ -1,0 +1,177 @@
+//! Writing a plan to the API server. A write that fails is planned again by a later pass.
+
+use std::time::Duration;
+
+use futures::StreamExt;
+use futures::stream::iter;
+use k8s_openapi::api::batch::v1::{CronJob, Job};
+use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::api::events::v1::Event;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
+use kube::api::{Patch, PatchParams, PostParams};
+use kube::{Api, Client, Resource, ResourceExt};
+use serde_json::json;
+use tokio::time::timeout;
+
+use super::job::CompileJob;
+use super::metrics::Metrics;
+use super::mirror::{Cluster, Mirror};
+use super::plan::{LabelChanges, LaunchFailure, LaunchFailures, Notice, Plan, StatusUpdate};
+use crate::error::{Error, Kind, Result};
+use crate::kubernetes::api_error;
+use crate::kubernetes::artifact_node::{ArtifactNode, WarmOrder};
+use crate::kubernetes::artifact_set::ArtifactSet;
+
+const WRITES_AT_ONCE: usize = 16;
+const CALL_TIMEOUT: Duration = Duration::from_secs(30);
+const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(10);
+/// A failure that still matters is renewed well within this.
+const FORGET_FAILURE_AFTER: SignedDuration = SignedDuration::from_hours(1);
+const MAX_EVENT_NOTE_BYTES: usize = 1024;
+const REPORTER: &str = "onggi.io/controller";
+
+pub struct Applier<'a> {
+    client: Client,
+    cluster: &'a Cluster,
+    metrics: &'a Metrics,
+    launch_failures: LaunchFailures,
+}
+
+impl<'a> Applier<'a> {
+    pub fn new(client: Client, cluster: &'a Cluster, metrics: &'a Metrics) -> Self {
+        Self { client, cluster, metrics, launch_failures: LaunchFailures::new() }
+    }
+
+    pub fn launch_failures(&self) -> &LaunchFailures {
+        &self.launch_failures
+    }
+
+    /// Statuses come last, so that whoever waits for `Ready` finds the labels in place.
+    pub async fn apply(&mut self, plan: Plan) {
+        let now = Timestamp::now();
+        self.launch_failures.retain(|_, it| now.duration_since(it.at) < FORGET_FAILURE_AFTER);
+        for job in &plan.launches {
+            match self.launch(job).await {
+                Ok(()) => drop(self.launch_failures.remove(&job.key())),
+                Err(error) => {
+                    tracing::warn!(set = job.set.key(), "{error}");
+                    let failure = LaunchFailure { message: error.to_string(), at: now };
+                    self.launch_failures.insert(job.key(), failure);
+                }
+            }
+        }
+        let this = &*self;
+        each(plan.orders, |(node, orders)| this.send_orders(node, orders)).await;
+        each(plan.labels, |(node, changes)| this.label(node, changes)).await;
+        each(plan.statuses, |update| this.update_status(update)).await;
+    }
+
+    async fn launch(&self, job: &CompileJob) -> Result<()> {
+        let namespace = job.set.namespace().unwrap_or_default();
+        let templates = Api::<CronJob>::namespaced(self.client.clone(), &namespace);
+        let action = format!("read the CronJob {}", job.cron_job);
+        let object = job.build(call(&action, templates.get(&job.cron_job)).await?)?;
+        let jobs = Api::<Job>::namespaced(self.client.clone(), &namespace);
+        let create = async { jobs.create(&PostParams::default(), &object).await };
+        self.write("create the Job", &self.cluster.jobs, &job.key(), create).await
+    }
+
+    async fn send_orders(&self, node: String, orders: Vec<WarmOrder>) -> Result<()> {
+        let api = Api::<ArtifactNode>::all(self.client.clone());
+        let patch = Patch::Merge(json!({"spec": {"warm": orders}}));
+        let send = async { api.patch(&node, &PatchParams::default(), &patch).await };
+        self.write("tell a node what to warm", &self.cluster.agents, &node, send).await
+    }
+
+    async fn label(&self, node: String, changes: LabelChanges) -> Result<()> {
+        let api = Api::<Node>::all(self.client.clone());
+        let patch = Patch::Merge(json!({"metadata": {"labels": changes}}));
+        let send = async { api.patch(&node, &PatchParams::default(), &patch).await };
+        self.write("label a node", &self.cluster.nodes, &node, send).await
+    }
+
+    async fn update_status(&self, update: StatusUpdate) -> Result<()> {
+        let StatusUpdate { set, status, notices } = update;
+        let namespace = set.namespace().unwrap_or_default();
+        let api = Api::<ArtifactSet>::namespaced(self.client.clone(), &namespace);
+        // The version makes the write fail unless it follows from the set as it now is.
+        let metadata = json!({"resourceVersion": set.resource_version()});
+        let patch = Patch::Merge(json!({"metadata": metadata, "status": status}));
+        let send =
+            async { api.patch_status(&set.name_any(), &PatchParams::default(), &patch).await };
+        self.write("write a set's status", &self.cluster.sets, &set.key(), send).await?;
+        for notice in notices {
+            tracing::info!(set = set.key(), reason = notice.reason, "{}", notice.note);
+            self.record(&set, notice).await?;
+        }
+        Ok(())
+    }
+
+    /// kube's recorder would fold events of one reason into a series that keeps the first one's text.
+    async fn record(&self, set: &ArtifactSet, mut notice: Notice) -> Result<()> {
+        notice.note.truncate(notice.note.floor_char_boundary(MAX_EVENT_NOTE_BYTES));
+        let mut event = Event {
+            action: Some("Reconcile".into()),
+            event_time: Some(MicroTime(Timestamp::now())),
+            note: Some(notice.note),
+            reason: Some(notice.reason.into()),
+            regarding: Some(set.object_ref(&())),
+            reporting_controller: Some(REPORTER.into()),
+            reporting_instance: Some(REPORTER.into()),
+            type_: Some(if notice.is_warning { "Warning" } else { "Normal" }.into()),
+            ..Event::default()
+        };
+        event.metadata.generate_name = Some("artifactset-".into());
+        let api = Api::namespaced(self.client.clone(), &set.namespace().unwrap_or_default());
+        let create = async { api.create(&PostParams::default(), &event).await };
+        self.counted("record an event", create).await.map(drop)
+    }
+
+    /// Also waits for the watch to bring the write back, or the next pass would repeat it.
+    async fn write<K: Resource, V: PartialEq>(
+        &self,
+        action: &str,
+        mirror: &Mirror<V>,
+        key: &str,
+        request: impl Future<Output = kube::Result<K>>,
+    ) -> Result<()> {
+        let before = mirror.version(key);
+        if self.counted(action, request).await?.resource_version() != before {
+            let _ = timeout(CATCH_UP_TIMEOUT, mirror.moved_on(key, &before)).await;
+        }
+        Ok(())
+    }
+
+    async fn counted<K>(
+        &self,
+        action: &str,
+        request: impl Future<Output = kube::Result<K>>,
+    ) -> Result<K> {
+        self.metrics.api_writes.inc();
+        call(action, request).await.inspect_err(|_| {
+            self.metrics.api_errors.inc();
+        })
+    }
+}
+
+async fn call<K>(action: &str, request: impl Future<Output = kube::Result<K>>) -> Result<K> {
+    match timeout(CALL_TIMEOUT, request).await {
+        Ok(answer) => answer.map_err(|error| api_error(action, &error)),
+        Err(_) => Err(Error::new(Kind::Unavailable, format!("cannot {action}: timed out"))),
+    }
+}
+
+/// Logs the first failure only, since a thousand nodes tend to fail alike.
+async fn each<T, F: Future<Output = Result<()>>>(items: Vec<T>, write: impl FnMut(T) -> F) {
+    let mut outcomes = iter(items).map(write).buffer_unordered(WRITES_AT_ONCE);
+    let mut has_warned = false;
+    while let Some(outcome) = outcomes.next().await {
+        match outcome {
+            // The object has changed or gone, and the watch is about to say so.
+            Err(error) if matches!(error.kind, Kind::Conflict | Kind::NotFound) => {}
+            Err(error) if !std::mem::replace(&mut has_warned, true) => tracing::warn!("{error}"),
+            _ => {}
+        }
+    }
+}

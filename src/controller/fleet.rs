@@ -1,0 +1,100 @@
+//! The cluster as the controller sees it: of each object, only what decisions depend on.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use k8s_openapi::api::batch::v1::Job;
+use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::jiff::Timestamp;
+
+use crate::digest::Digest;
+use crate::kubernetes::artifact_node::{ArtifactNode, NodeReport, WarmOrder, WarmResult};
+use crate::kubernetes::artifact_set::ArtifactSet;
+use crate::kubernetes::node_fields::Labels;
+
+/// By name, or by `NAMESPACE/NAME`.
+pub type Objects<T> = BTreeMap<String, Arc<T>>;
+
+#[derive(Clone, Debug, Default)]
+pub struct Fleet {
+    pub sets: Objects<ArtifactSet>,
+    pub nodes: Objects<NodeView>,
+    /// A node has an entry once its agent has run.
+    pub agents: Objects<AgentView>,
+    pub jobs: Objects<JobState>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct NodeView {
+    pub labels: Labels,
+    pub is_ready: bool,
+    pub is_cordoned: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct AgentView {
+    pub orders: Vec<WarmOrder>,
+    pub report: NodeReport,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum JobState {
+    Running,
+    /// By the controller's own clock, to be compared with when it last asked the store.
+    Succeeded {
+        seen: Timestamp,
+    },
+    Failed {
+        reason: String,
+    },
+}
+
+impl AgentView {
+    pub fn holds(&self, build: Digest) -> bool {
+        self.report.trees.contains(&build)
+    }
+
+    pub fn uses(&self, set: &str) -> bool {
+        self.report.in_use.iter().any(|used| used == set)
+    }
+
+    pub fn order(&self, set: &str, build: Digest) -> Option<&WarmOrder> {
+        self.orders.iter().find(|order| order.manifest == build && order.set == set)
+    }
+
+    pub fn result(&self, set: &str, build: Digest) -> Option<&WarmResult> {
+        self.report.results.iter().find(|result| result.manifest == build && result.set == set)
+    }
+}
+
+impl From<Node> for NodeView {
+    fn from(node: Node) -> Self {
+        let conditions = node.status.and_then(|status| status.conditions).unwrap_or_default();
+        Self {
+            labels: node.metadata.labels.unwrap_or_default(),
+            is_ready: conditions.iter().any(|it| it.type_ == "Ready" && it.status == "True"),
+            is_cordoned: node.spec.and_then(|spec| spec.unschedulable).unwrap_or(false),
+        }
+    }
+}
+
+impl From<ArtifactNode> for AgentView {
+    fn from(object: ArtifactNode) -> Self {
+        Self { orders: object.spec.warm, report: object.status.unwrap_or_default() }
+    }
+}
+
+impl From<Job> for JobState {
+    fn from(job: Job) -> Self {
+        let conditions = job.status.and_then(|status| status.conditions).unwrap_or_default();
+        let find = |kind| conditions.iter().find(|it| it.type_ == kind && it.status == "True");
+        match (find("Failed"), find("Complete")) {
+            (Some(failed), _) => {
+                let parts = [&failed.reason, &failed.message].into_iter().flatten();
+                Self::Failed { reason: parts.map(String::as_str).collect::<Vec<_>>().join(": ") }
+            }
+            (None, Some(_)) => Self::Succeeded { seen: Timestamp::now() },
+            (None, None) => Self::Running,
+        }
+    }
+}

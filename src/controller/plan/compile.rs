@@ -1,0 +1,80 @@
+//! A variant that has no build: whether to start its Job, and what that Job has come to.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
+
+use super::Planner;
+use super::rollout::VariantInput;
+use crate::controller::fleet::JobState;
+use crate::controller::job::CompileJob;
+use crate::kubernetes::artifact_set::VariantState::{self, Compiling, Failed, NoMatch};
+use crate::text::counted;
+
+/// Nothing ran, and CronJobs and quotas are not watched, so this much is simply tried again.
+const RETRY_LAUNCH_AFTER: SignedDuration = SignedDuration::from_secs(15);
+
+/// Jobs that could not be created, by `NAMESPACE/NAME`.
+pub type LaunchFailures = BTreeMap<String, LaunchFailure>;
+
+#[derive(Clone, Debug)]
+pub struct LaunchFailure {
+    pub message: String,
+    pub at: Timestamp,
+}
+
+impl Planner<'_> {
+    /// The variant's state, Job and message, given that the store had no match at `asked`.
+    pub(super) fn fill_gap(
+        &mut self,
+        input: &VariantInput,
+        miss: &str,
+        asked: Timestamp,
+    ) -> (VariantState, Option<String>, String) {
+        let (Some(compile), Some(profile)) = (&input.set.spec.compile, input.profile) else {
+            return (NoMatch, None, miss.into());
+        };
+        let cron_job = compile.cron_job.clone();
+        let job = CompileJob { set: input.set.clone(), cron_job, profile: profile.into() };
+        let name = job.name();
+        let has_failed_before = input
+            .previous()
+            .is_some_and(|old| old.state == Failed && old.job.as_ref() == Some(&name));
+        let retry = "delete the Job to try again";
+        let (state, message) = match self.observed.fleet.jobs.get(&job.key()).map(|it| &**it) {
+            None => return self.launch(job, miss),
+            Some(JobState::Failed { reason }) => {
+                (Failed, format!("the Job {name} failed ({reason}); read its log, and {retry}"))
+            }
+            // Only a look at the store after the Job has ended can show that it pushed nothing.
+            Some(JobState::Succeeded { seen }) if asked > *seen || has_failed_before => {
+                (Failed, format!("the Job {name} has ended, but {miss}; {retry}"))
+            }
+            Some(_) => (Compiling, compiling(&name)),
+        };
+        (state, Some(name), message)
+    }
+
+    fn launch(&mut self, job: CompileJob, miss: &str) -> (VariantState, Option<String>, String) {
+        let name = job.name();
+        let failure = self.observed.launch_failures.get(&job.key());
+        let is_due = failure.is_none_or(|it| self.observed.now >= it.at + RETRY_LAUNCH_AFTER);
+        let is_launched = is_due && self.free_job_slots > 0;
+        if is_launched {
+            self.free_job_slots -= 1;
+            self.plan.launches.push(job);
+        }
+        match failure {
+            Some(failure) => (Failed, None, failure.message.clone()),
+            None if is_launched => (Compiling, Some(name.clone()), compiling(&name)),
+            None => {
+                let cap = counted(self.observed.max_compile_jobs, "compile Job");
+                (NoMatch, None, format!("queued, since the cluster runs {cap} at most: {miss}"))
+            }
+        }
+    }
+}
+
+fn compiling(job: &str) -> String {
+    format!("the Job {job} is compiling it")
+}

@@ -1,0 +1,171 @@
+use super::*;
+
+/// Of four nodes, n0 runs a pod and one other is the spare. n0 then stops fetching, and the ref moves.
+fn held_up() -> World {
+    let mut world = World::new(&["1"; 4]);
+    world.start_pod("n0", OLD);
+    world.add_set("llama", json!({"warmNodes": 1, "switchTimeoutSeconds": 100}));
+    world.settle();
+    world.stalled.push("n0".into());
+    world.publish("1", found(NEW));
+    assert_eq!(builds(&world), (Some(OLD), Some(NEW)));
+    world
+}
+
+fn builds(world: &World) -> (Option<Digest>, Option<Digest>) {
+    (world.variant("1").manifest, world.variant("1").next)
+}
+
+#[test]
+fn nodes_that_are_warm_or_in_use_get_the_new_build_before_the_switch() {
+    let mut world = held_up();
+    let warm = world.labelled(WARM);
+    assert_eq!((warm.len(), &world.ordered(NEW), &world.ordered(OLD)), (2, &warm, &warm));
+    assert!(world.variant("1").message.ends_with("before switching; waiting for n0"));
+    assert_eq!(world.plan().inquiry.named.into_keys().collect::<Vec<_>>(), [OLD, NEW]);
+
+    world.stalled.clear();
+    world.settle();
+    assert_eq!((builds(&world), world.variant("1").state), ((Some(NEW), None), Ready));
+    assert_eq!((world.labelled(WARM), world.ordered(OLD).len()), (warm, 0));
+    assert_eq!(world.plan().inquiry.named.into_keys().collect::<Vec<_>>(), [NEW]);
+    assert_eq!(world.events, ["Resolved", "Warming", "Switched"]);
+}
+
+#[test]
+fn the_old_build_is_kept_from_gc_until_the_status_that_drops_it_is_seen() {
+    let mut world = held_up();
+    world.agent("n0").report.trees.push(NEW);
+    let plan = world.plan();
+    assert_eq!(plan.statuses[0].status.variants[0].manifest, Some(NEW));
+    assert!(plan.inquiry.named.contains_key(&OLD));
+}
+
+#[test]
+fn a_node_that_is_warm_without_being_asked_stays_warm() {
+    let mut world = World::with_set(&["1"; 3], json!({}));
+    world.agent("n1").report.trees.push(OLD);
+    world.publish("1", found(NEW));
+    assert_eq!((builds(&world), world.labelled(WARM)), ((Some(NEW), None), vec!["n1".into()]));
+    assert_eq!(world.ordered(NEW).len(), 0);
+}
+
+#[test]
+fn a_node_that_mounts_a_subset_is_waited_for_but_never_fetches_the_whole() {
+    let mut world = World::with_set(&["1"], json!({}));
+    world.agent("n0").report.in_use.push(SET.into());
+    world.store.insert("1".into(), found(NEW));
+    world.poll_store();
+    world.pass();
+    assert_eq!(builds(&world), (Some(OLD), Some(NEW)));
+    world.settle();
+    assert_eq!((builds(&world), world.agent("n0").report.trees.len()), ((Some(NEW), None), 0));
+}
+
+#[test]
+fn a_node_that_lags_holds_the_switch_up_for_the_timeout() {
+    let mut world = held_up();
+    world.wait(99);
+    assert_eq!(builds(&world), (Some(OLD), Some(NEW)));
+    world.wait(1);
+    assert_eq!(builds(&world), (Some(NEW), None));
+    assert!(world.labelled(COMPATIBLE).contains(&"n0".into()));
+    assert!(world.ordered(NEW).contains(&"n0".into()));
+}
+
+#[test]
+fn a_node_that_is_known_to_be_down_is_not_waited_for() {
+    let mut world = held_up();
+    world.node("n0").is_ready = false;
+    world.settle();
+    assert_eq!(builds(&world), (Some(NEW), None));
+}
+
+#[test]
+fn moving_back_cancels_the_switch_and_moving_on_starts_the_wait_again() {
+    let mut world = held_up();
+    world.wait(90);
+    world.publish("1", found(OTHER));
+    world.wait(90);
+    assert_eq!((builds(&world), world.ordered(NEW).len()), ((Some(OLD), Some(OTHER)), 0));
+    world.publish("1", found(OLD));
+    assert_eq!((builds(&world), &world.variant("1").next_since), ((Some(OLD), None), &None));
+}
+
+#[test]
+fn a_damaged_build_is_never_switched_to_but_a_full_disk_only_delays() {
+    for (damaged, expected) in [(true, (Some(OLD), Failed)), (false, (Some(NEW), Warming))] {
+        let mut world = World::with_set(&["1"], json!({"warmNodes": 1}));
+        world.failing.insert("n0".into(), damaged);
+        world.publish("1", found(NEW));
+        world.wait(10_000);
+        assert_eq!((world.variant("1").manifest, world.variant("1").state), expected);
+        assert!(world.variant("1").message.contains("no luck"));
+    }
+}
+
+#[test]
+fn an_outage_changes_no_build_and_does_not_count_towards_the_timeout() {
+    let mut world = held_up();
+    let warm = world.labelled(WARM);
+    world.publish("1", Outcome::Outage("request 1 failed".into()));
+    world.wait(10_000);
+    assert_eq!((builds(&world), world.labelled(WARM)), ((Some(OLD), Some(NEW)), warm));
+    assert_eq!(
+        world.condition("StoreReachable"),
+        ["False", "StoreUnavailable", "request 1 failed"]
+    );
+
+    world.store.insert("1".into(), Outcome::Outage("request 2 failed".into()));
+    world.poll_store();
+    assert!(!world.pass());
+
+    world.publish("1", found(NEW));
+    world.wait(99);
+    assert_eq!(builds(&world), (Some(OLD), Some(NEW)));
+    world.wait(1);
+    assert_eq!(builds(&world), (Some(NEW), None));
+}
+
+#[test]
+fn a_controller_that_has_just_started_changes_nothing() {
+    let mut world = held_up();
+    world.answers = Answers::default();
+    world.now += SignedDuration::from_hours(1);
+    assert!(!world.pass());
+    assert_eq!(world.plan().inquiry.named.len(), 2);
+}
+
+#[test]
+fn an_unusable_push_leaves_the_good_build_but_a_removed_ref_does_not() {
+    let mut world = held_up();
+    world.publish("1", Outcome::Unusable("it is not signed".into()));
+    assert_eq!((builds(&world), world.variant("1").state), ((Some(OLD), None), Failed));
+    assert_eq!(world.labelled(WARM).len(), 2);
+
+    world.publish("1", Outcome::Miss("no ref".into()));
+    assert_eq!((builds(&world), world.variant("1").state), ((None, None), NoMatch));
+    assert_eq!(world.labelled(WARM).len() + world.ordered(OLD).len(), 0);
+}
+
+#[test]
+fn a_build_whose_access_or_trust_is_withdrawn_is_dropped_at_once() {
+    let mut world = held_up();
+    world.answers.untrusted.insert(OLD);
+    world.settle();
+    assert_eq!(builds(&world), (Some(NEW), None));
+
+    world.access = Access::default();
+    world.publish("1", Outcome::Unusable("no access".into()));
+    assert_eq!((builds(&world), world.variant("1").state), ((None, None), Failed));
+    assert_eq!(world.labelled(WARM).len() + world.labelled(COMPATIBLE).len(), 0);
+}
+
+#[test]
+fn a_pin_that_is_refused_is_told_once_and_stops_nothing() {
+    let mut world = World::with_set(&["1"], json!({}));
+    world.answers.pin_refusal = Some("read-only".into());
+    world.publish("1", found(NEW));
+    assert_eq!((world.condition("Pinned")[0], world.condition("Ready")[0]), ("False", "True"));
+    assert_eq!(world.events, ["Resolved", "Switched", "PinRefused"]);
+}

@@ -1,0 +1,66 @@
+//! What the plan asks of the store, and what it is told.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use k8s_openapi::jiff::Timestamp;
+
+use crate::digest::Digest;
+use crate::kubernetes::artifact_set::TieBreak;
+use crate::names::RefName;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Inquiry {
+    pub questions: BTreeSet<Question>,
+    /// The builds that statuses name, each with the refs by which it was found.
+    pub named: BTreeMap<Digest, BTreeSet<RefName>>,
+}
+
+/// Which build one variant should have. It says nothing of nodes, so their number costs nothing.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Question {
+    pub search: Search,
+    /// As JSON. Without one, there is a single ref or digest.
+    pub profile: Option<String>,
+}
+
+/// What the variants of a set have in common. One listing serves them all.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Search {
+    pub namespace: String,
+    pub candidates: Vec<String>,
+    pub allow_padding: bool,
+    pub prefer: Option<TieBreak>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Answers {
+    pub by_question: BTreeMap<Question, Answer>,
+    /// Named builds that no trusted key has signed.
+    pub untrusted: BTreeSet<Digest>,
+    /// Why the builds could not be pinned.
+    pub pin_refusal: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Answer {
+    pub outcome: Outcome,
+    /// The outcome takes in whatever was pushed before this.
+    pub asked: Timestamp,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Outcome {
+    Found(Build),
+    /// The store answered, and has no such build.
+    Miss(String),
+    /// The set is wrong or is denied, or its build is damaged or unsigned. Compiling would not help.
+    Unusable(String),
+    /// The store did not answer, or refused. Nothing is known.
+    Outage(String),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Build {
+    pub manifest: Digest,
+    pub found_by: RefName,
+}
