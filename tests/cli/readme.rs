@@ -108,3 +108,54 @@ fn the_pipeline_publishes_what_the_dry_run_finds() {
     assert!(!is_ok && output.ends_with("fails for firmware 2026.5.0\n"), "{output}");
     assert!(output.contains("wanted 2026.5.0, found 2026.4.0"), "{output}");
 }
+
+#[test]
+fn the_pipeline_gives_each_profile_a_ref_of_its_own() {
+    let sandbox = workplace();
+    let options = page("examples/pipeline/options.txt");
+    let publish = |sdk: &str, options: &str| {
+        sandbox.write("options.txt", options);
+        let line = format!(
+            "ONGGI_STORE=store RUNTIME=r SDK={sdk} COMPILER=c FIRMWARE=1.0 \
+             examples/pipeline/publish llama checkpoint options.txt build >request.yaml"
+        );
+        let (is_ok, output) = shell(&sandbox, &[line]);
+        assert!(is_ok, "{output}");
+        let report = sandbox.run("prepare --plan-only --request request.yaml llama/*").ok().json();
+        assert_eq!(report["selection"]["compatible"].as_array().unwrap().len(), 1);
+        report["selection"]["refs"][0].as_str().unwrap().to_owned()
+    };
+    let variants = [("1", options.clone()), ("1", options.replace("tp=1", "tp=2")), ("2", options)];
+    let publish_all = || variants.each_ref().map(|(sdk, options)| publish(sdk, options));
+    let refs = publish_all();
+    assert_eq!(refs[0], "llama/rngd/1.0/b4-s256");
+    assert!(refs[0] != refs[1] && refs[1] != refs[2] && refs[0] != refs[2], "{refs:?}");
+
+    // A rebuild moves its own ref, also once the plain name is free again.
+    sandbox.write("build/model.bin", weights(3, 1000));
+    assert_eq!(publish_all(), refs);
+    sandbox.run(&format!("rm-ref {}", refs[0])).ok();
+    assert_eq!(publish(variants[1].0, &variants[1].1), refs[1]);
+}
+
+#[test]
+fn the_pipeline_leaves_the_plain_ref_to_a_job_that_took_it_meanwhile() {
+    let sandbox = workplace();
+    let plain = "llama/rngd/1.0/b4-s256";
+    // Runs the other job just before the first push, when `publish` has seen the name free.
+    let racing = format!(
+        "#!/bin/sh\n\
+         if [ $1 = push ] && [ ! -e other ]; then \"$ONGGI\" push --ref {plain} checkpoint >other; fi\n\
+         exec \"$ONGGI\" \"$@\"\n"
+    );
+    sandbox.write("racing.sh", racing);
+    let lines = [
+        "install -D racing.sh racing/onggi",
+        "export PATH=$PWD/racing:$PATH ONGGI_STORE=store RUNTIME=r SDK=s COMPILER=c FIRMWARE=1.0",
+        "examples/pipeline/publish llama checkpoint examples/pipeline/options.txt build",
+    ];
+    let (is_ok, output) = shell(&sandbox, &lines.map(String::from));
+    assert!(is_ok && output.contains(&format!("# {plain}-")), "{output}");
+    sandbox.run(&format!("pull {plain} out")).ok();
+    assert_same_tree(&sandbox.path("checkpoint"), &sandbox.path("out"));
+}
