@@ -1,11 +1,16 @@
-//! File locks, free space and write-back. The only module that uses `fs2`, so that it is easy to replace.
+//! File locks, free space, write-back and closing. The only module that uses `fs2`, so that it is easy to replace.
 
 use std::fs::File;
 use std::io;
 use std::iter::Sum;
 use std::ops::{Add, Range, Sub};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, IntoRawFd};
 use std::path::Path;
+
+use rustix::fs::{Advice, AtFlags, CWD, Timespec, Timestamps};
+use rustix::process::{Resource, getrlimit};
+
+const OVERLAYFS_MAGIC: u32 = 0x794c_7630;
 
 /// Takes the exclusive lock on `file` unless it is held. The kernel releases it when the file is
 /// closed, so a killed process leaves no stale lock.
@@ -17,9 +22,36 @@ pub fn try_lock(file: &File) -> io::Result<bool> {
     }
 }
 
-/// The bytes that an unprivileged user may still write to the filesystem that holds `path`.
-pub fn free_bytes(path: &Path) -> io::Result<u64> {
-    fs2::available_space(path)
+/// Whether someone holds the exclusive lock on `file`, which may be open only for reading.
+pub fn is_locked(file: &File) -> bool {
+    fs2::FileExt::try_lock_shared(file).is_err_and(|it| it.kind() == io::ErrorKind::WouldBlock)
+}
+
+/// Sets the times of `path` to now, in the one way that does not need its owner.
+pub fn touch(path: &Path) {
+    let now = Timespec { tv_sec: 0, tv_nsec: rustix::fs::UTIME_NOW };
+    let times = Timestamps { last_access: now, last_modification: now };
+    let _ = rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW);
+}
+
+/// On NFS and FUSE, or over a quota, this may be the first call to report that a write failed.
+pub fn close(file: File) -> io::Result<()> {
+    // SAFETY: the descriptor is ours, and is not used again whatever the outcome.
+    if unsafe { libc::close(file.into_raw_fd()) } == 0 {
+        return Ok(());
+    }
+    Err(io::Error::last_os_error())
+}
+
+/// How many files one task may keep open: `wanted`, or fewer under a low limit.
+pub fn descriptors(wanted: usize) -> usize {
+    let limit = getrlimit(Resource::Nofile).current;
+    limit.map_or(wanted, |limit| wanted.min(limit as usize / 8))
+}
+
+/// Whether the filesystem or the kernel lacks the call.
+pub fn is_unsupported(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EINVAL | libc::ENOTSUP | libc::ENOSYS))
 }
 
 /// An amount of disk. Sums and differences saturate.
@@ -100,25 +132,37 @@ pub fn is_full(error: &io::Error) -> bool {
 /// Starts writing the dirty pages in `range`, or else in all of `file`, to disk. This bounds memory;
 /// it promises no durability.
 pub fn start_write_back(file: &File, range: Option<Range<u64>>) -> io::Result<()> {
-    write_back(file, range.unwrap_or_default(), libc::SYNC_FILE_RANGE_WRITE)
+    let range = range.unwrap_or_default();
+    if !sync_range(file, &range, libc::SYNC_FILE_RANGE_WRITE)? {
+        // The kernel starts on dirty pages that it is asked to drop.
+        let len = (range.end - range.start).try_into().ok();
+        let _ = rustix::fs::fadvise(file, range.start, len, Advice::DontNeed);
+    }
+    Ok(())
 }
 
 /// Waits for what [`start_write_back`] started.
 pub fn await_write_back(file: &File) -> io::Result<()> {
-    write_back(file, 0..0, libc::SYNC_FILE_RANGE_WAIT_BEFORE)
+    match sync_range(file, &(0..0), libc::SYNC_FILE_RANGE_WAIT_BEFORE)? {
+        true => Ok(()),
+        false => file.sync_data().or_else(|it| if is_unsupported(&it) { Ok(()) } else { Err(it) }),
+    }
 }
 
-fn write_back(file: &File, range: Range<u64>, flags: libc::c_uint) -> io::Result<()> {
+/// False where `sync_file_range` is missing, and on overlayfs, where it succeeds and does nothing.
+fn sync_range(file: &File, range: &Range<u64>, flags: libc::c_uint) -> io::Result<bool> {
+    if rustix::fs::fstatfs(file).is_ok_and(|found| found.f_type as u32 == OVERLAYFS_MAGIC) {
+        return Ok(false);
+    }
     let (offset, len) = (range.start as i64, (range.end - range.start) as i64);
     // SAFETY: the call takes no pointers, and the descriptor is open while `file` is borrowed.
     if unsafe { libc::sync_file_range(file.as_raw_fd(), offset, len, flags) } == 0 {
-        return Ok(());
+        return Ok(true);
     }
-    // A failed write is reported only once, so it must not be lost here. Anything else means that
-    // the call is not supported.
+    // A failed write is reported only once, so it must not be lost here.
     let error = io::Error::last_os_error();
     match error.raw_os_error() {
         Some(libc::EIO | libc::ENOSPC | libc::EDQUOT) => Err(error),
-        _ => Ok(()),
+        _ => Ok(false),
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use clap::Args;
 
-use super::values::{self, variable};
+use super::values::{self, text_variable, variable};
 use crate::error::{Error, Result};
 use crate::node::cache::{Cache, CacheLimits, MinFree};
 use crate::runtime::Runtime;
@@ -18,7 +18,7 @@ pub struct CacheArgs {
     /// Keep the cache within this size, such as 200GiB
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     cache_max: Option<u64>,
-    /// Evict to keep this much of the cache's disk free, in bytes and in inodes, such as 20% or 50GiB
+    /// Evict to keep this much of the cache's disk free, in bytes and in inodes, such as 20% or 50GiB [env: ONGGI_CACHE_MIN_FREE]
     #[arg(long, value_name = "SIZE|PERCENT")]
     cache_min_free: Option<MinFree>,
 }
@@ -41,6 +41,7 @@ impl CacheArgs {
         })
     }
 
+    /// As the flags give them. Only a cache that is filled also heeds the environment.
     pub fn limits(&self) -> CacheLimits {
         CacheLimits { max: self.cache_max, min_free: self.cache_min_free }
     }
@@ -48,7 +49,15 @@ impl CacheArgs {
     pub fn open(&self, runtime: &Runtime, access: Access) -> Result<Arc<Cache>> {
         match access {
             Access::ReadOnly => Ok(Cache::peek(runtime, &self.require()?)),
-            Access::Full => Cache::open_with(runtime, &self.require()?, self.limits()),
+            Access::Full => {
+                let min_free =
+                    self.cache_min_free.map_or_else(floor_variable, |it| Ok(Some(it)))?;
+                Cache::open_with(
+                    runtime,
+                    &self.require()?,
+                    CacheLimits { min_free, ..self.limits() },
+                )
+            }
         }
     }
 
@@ -57,4 +66,9 @@ impl CacheArgs {
         let is_named = self.dir().is_some() || self.limits() != CacheLimits::default();
         is_named.then(|| self.open(runtime, access)).transpose()
     }
+}
+
+fn floor_variable() -> Result<Option<MinFree>> {
+    let refused = |hint| Error::invalid("ONGGI_CACHE_MIN_FREE cannot be read").hint(hint);
+    text_variable("ONGGI_CACHE_MIN_FREE")?.map(|text| text.parse().map_err(refused)).transpose()
 }

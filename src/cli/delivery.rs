@@ -3,12 +3,13 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use clap::Args;
+use clap::{ArgAction, ArgMatches, Args, FromArgMatches};
 
 use super::invocation::{Direction, Invocation};
 use super::sources::{SourceArgs, origins};
 use super::values;
 use crate::error::Result;
+use crate::fetch::Include;
 use crate::node::destination::PublishOptions;
 use crate::ops::deliver::{self, Delivered, DeliveryOptions};
 use crate::text::{escaped, size};
@@ -24,6 +25,11 @@ pub struct DeliveryArgs {
     /// Swap out another or a damaged tree that onggi published at the destination
     #[arg(long)]
     replace: bool,
+    /// Fill the destination in place, so that it may be a mount point; entries appear one by one
+    #[arg(long)]
+    into: bool,
+    #[command(flatten)]
+    include: Include,
     /// Do not flush to disk; a crash of the machine may then damage the files
     #[arg(long)]
     no_sync: bool,
@@ -32,18 +38,43 @@ pub struct DeliveryArgs {
     lock_timeout: Duration,
 }
 
+/// `--include`. The patterns are compiled together as the arguments are read.
+impl Args for Include {
+    fn augment_args(command: clap::Command) -> clap::Command {
+        let help = "Only the paths that this gitignore pattern matches, such as '/rank0/'; may be repeated";
+        let flag = clap::Arg::new("include").long("include").value_name("GLOB");
+        command.arg(flag.action(ArgAction::Append).help(help))
+    }
+
+    fn augment_args_for_update(command: clap::Command) -> clap::Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for Include {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        Self::new(matches.get_many::<String>("include").unwrap_or_default())
+            .map_err(|error| clap::Error::raw(clap::error::ErrorKind::ValueValidation, error))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|include| *self = include)
+    }
+}
+
 impl DeliveryArgs {
     /// Makes the refusals of a destination that need neither the store nor the cache.
     pub fn precheck(&self, invocation: &Invocation, dest: &Path) -> Result<()> {
         let (store, cache) = (invocation.global.store.folder()?, self.sources.cache.dir());
-        deliver::precheck(dest, &[("store", store), ("cache", cache)])
+        deliver::precheck(dest, &self.options(), &[("store", store), ("cache", cache)])
     }
 
     pub fn options(&self) -> DeliveryOptions {
         let (replace, sync, lock_timeout) = (self.replace, !self.no_sync, self.lock_timeout);
         DeliveryOptions {
-            destination: PublishOptions { replace, sync, lock_timeout },
+            destination: PublishOptions { replace, into: self.into, sync, lock_timeout },
             base_dir: self.base_dir.clone(),
+            include: self.include.clone(),
         }
     }
 }
@@ -52,6 +83,9 @@ pub fn show_delivery(invocation: &Invocation, delivered: &Delivered) {
     let (output, directory) = (&invocation.output, delivered.directory.to_string_lossy());
     output.set("ready", &true);
     output.set("directory", &directory);
+    if let Some(include) = &delivered.include {
+        output.set("include", include);
+    }
     invocation.report_stats(Direction::Reading, delivered.logical_bytes);
     let how = match delivered.was_current {
         true => "already there and verified".into(),

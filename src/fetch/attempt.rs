@@ -44,6 +44,7 @@ pub struct FetchAttempt {
     record: Arc<Record>,
     writer: FrameWriter,
     exhaustive: bool,
+    is_window: bool,
     damage: Mutex<Option<Error>>,
     /// Once this is set, no further job touches the output.
     is_stopped: AtomicBool,
@@ -61,7 +62,7 @@ pub enum Failure {
 impl Failure {
     fn of_store(error: Error) -> Self {
         match error.kind {
-            Kind::Corrupt | Kind::TooNew => Self::Damage(error),
+            Kind::Corrupt | Kind::TooNew | Kind::Archived => Self::Damage(error),
             _ => Self::Fatal(error),
         }
     }
@@ -100,6 +101,7 @@ impl FetchAttempt {
                 trust,
             },
             exhaustive: job.exhaustive,
+            is_window: job.is_window,
             damage: Mutex::default(),
             is_stopped: false.into(),
             jobs: TaskTracker::new(),
@@ -109,7 +111,7 @@ impl FetchAttempt {
     pub async fn run(self: &Arc<Self>, plan: ReadPlan) -> Result<(), Failure> {
         let stop = StopOnDrop(self);
         let op = self.fetcher.op();
-        if !self.exhaustive {
+        if !self.is_window {
             op.progress().begin("fetching", plan.bytes);
         }
         let is_near = self.fetcher.peers.is_none() && op.traffic().is_store_near();

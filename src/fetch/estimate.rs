@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use futures::stream::{self, StreamExt, TryStreamExt};
 
-use super::Fetcher;
 use super::read_plan::{
     Piece, ReadPlan, assign_to_frames, need_a_full_pack, read_through, uses_in_pack,
 };
+use super::{Fetcher, Subset, narrowed};
 use crate::diff::RangePlan;
 use crate::error::Result;
 use crate::format::recipe::Stream;
@@ -20,7 +20,17 @@ pub async fn fetch_bytes(
     record: &Arc<Record>,
     bases: &[Arc<RangePlan>],
 ) -> Result<u64> {
-    let mut damage = match fetch_bytes_by(fetcher, record, bases).await {
+    subset_fetch_bytes(fetcher, record, &Subset::whole(&record.manifest), bases).await
+}
+
+/// The same for a subset, which `bases` are plans for.
+pub async fn subset_fetch_bytes(
+    fetcher: &Fetcher,
+    record: &Arc<Record>,
+    subset: &Subset,
+    bases: &[Arc<RangePlan>],
+) -> Result<u64> {
+    let mut damage = match fetch_bytes_by(fetcher, record, subset, bases).await {
         Err(error) if error.is_damage() => error,
         outcome => return outcome,
     };
@@ -29,7 +39,7 @@ pub async fn fetch_bytes(
     loop {
         others.reject(damage);
         let other = others.next().await?.ok_or_else(|| others.failure())?;
-        damage = match fetch_bytes_by(fetcher, &other.record, bases).await {
+        damage = match fetch_bytes_by(fetcher, &other.record, subset, bases).await {
             Err(error) if error.is_damage() => error,
             outcome => return outcome,
         };
@@ -39,8 +49,10 @@ pub async fn fetch_bytes(
 async fn fetch_bytes_by(
     fetcher: &Fetcher,
     record: &Arc<Record>,
+    subset: &Subset,
     bases: &[Arc<RangePlan>],
 ) -> Result<u64> {
+    let record = &narrowed(fetcher, record, Some(subset)).await;
     let plan = ReadPlan::plan(fetcher, record, None, bases.to_vec()).await;
     let streams = record.recipe.streams.iter().zip(plan.streams);
     let reads: Vec<_> = streams

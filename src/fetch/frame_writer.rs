@@ -12,6 +12,7 @@ use super::{Fetcher, Output};
 use crate::digest::StreamId;
 use crate::error::{Error, Result};
 use crate::format::pack::{Frame, PackId, PackedFrame};
+use crate::node::cache::ReadFault;
 use crate::store::damaged_frame;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,19 +76,25 @@ impl FrameWriter {
         CACHED.with_borrow_mut(|stored| {
             self.joining(|joiner| {
                 for FrameUse { source: frame, pieces } in uses {
-                    let is_usable = match self.trust {
-                        Trust::All => cache.read(stream, &frame, stored),
-                        Trust::CheckedFrames => {
-                            cache.read(stream, &frame, stored) && frame.matches(stored)
-                        }
-                        Trust::StoreOnly => false,
+                    let mut read = match self.trust {
+                        Trust::StoreOnly => Err(ReadFault::Damaged),
+                        _ => cache.read(stream, &frame, stored),
                     };
-                    if is_usable
-                        && self.write_frame(joiner, &frame, stored, &pieces)?.damage().is_none()
+                    if read.is_ok()
+                        && (self.trust == Trust::CheckedFrames && !frame.matches(stored)
+                            || self
+                                .write_frame(joiner, &frame, stored, &pieces)?
+                                .damage()
+                                .is_some())
                     {
-                        self.fetcher.op().traffic().cache.add(frame.stored_len.into());
-                    } else {
-                        cache.discard(stream, &frame);
+                        read = Err(ReadFault::Damaged);
+                    }
+                    match read {
+                        Ok(()) => self.fetcher.op().traffic().cache.add(frame.stored_len.into()),
+                        Err(ReadFault::Damaged) => cache.discard(stream, &frame),
+                        Err(ReadFault::OutOfReach) => {}
+                    }
+                    if read.is_err() {
                         rest.extend(pieces);
                     }
                 }

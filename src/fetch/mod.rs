@@ -15,16 +15,18 @@ mod output;
 mod read_plan;
 mod subset;
 mod trust;
+mod window;
 
 use std::sync::Arc;
 
 pub use base::Base;
-pub use estimate::{cache_holds, fetch_bytes};
+pub use estimate::{cache_holds, fetch_bytes, subset_fetch_bytes};
 pub use fetcher::{Fetcher, Sources};
 pub use include::Include;
 pub use output::Output;
 pub use subset::Subset;
 pub use trust::untrusted;
+pub use window::Window;
 
 use self::attempt::{Failure, FetchAttempt};
 use self::frame_writer::Trust;
@@ -43,6 +45,8 @@ pub struct FetchJob {
     pub bases: Vec<Base>,
     /// Check all that any command could need, and go on past damage to learn all that it costs.
     pub exhaustive: bool,
+    /// One of several fetches that make up a step, whose progress the caller has begun.
+    pub is_window: bool,
     /// Fetch only this. The output and the bases are then those of [`Subset::narrow`]'s record.
     pub subset: Option<Subset>,
 }
@@ -56,11 +60,14 @@ pub async fn fetch(
 ) -> Result<Arc<Record>> {
     let mut others: Option<RecordSearch> = None;
     loop {
-        let damage = match fetch_by(fetcher, &narrowed(&record, job.subset.as_ref()), job).await {
-            Ok(()) => return Ok(record),
-            Err(Failure::Damage(damage)) => damage,
-            Err(Failure::Fatal(error)) => return Err(error),
-        };
+        let damage =
+            match fetch_by(fetcher, &narrowed(fetcher, &record, job.subset.as_ref()).await, job)
+                .await
+            {
+                Ok(()) => return Ok(record),
+                Err(Failure::Damage(damage)) => damage,
+                Err(Failure::Fatal(error)) => return Err(error),
+            };
         tracing::debug!("{}; looking for another record", damage.cause);
         let others = match &mut others {
             Some(others) => others,
@@ -102,8 +109,15 @@ async fn fetch_by(
     Err(Failure::Damage(Error::corrupt("its stored bytes do not match its hashes")))
 }
 
-fn narrowed(record: &Arc<Record>, subset: Option<&Subset>) -> Arc<Record> {
-    subset.map_or_else(|| record.clone(), |subset| subset.narrow(record))
+/// [`Subset::narrow`], on the CPU pool.
+pub async fn narrowed(
+    fetcher: &Fetcher,
+    record: &Arc<Record>,
+    subset: Option<&Subset>,
+) -> Arc<Record> {
+    let record = record.clone();
+    let Some(subset) = subset.filter(|it| !it.is_whole()).cloned() else { return record };
+    fetcher.op().cpu().run(move || subset.narrow(&record)).await
 }
 
 fn uncovered(stream: StreamId) -> Error {

@@ -3,7 +3,7 @@
 //! A subset has its own manifest, with its own digest and file numbers. Whatever writes, compares or
 //! plans a tree works on that, and so cannot take the part for the whole.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use super::include::{Include, Verdict, parent_of, place_of};
@@ -12,6 +12,7 @@ use crate::error::{Error, Kind, Result, Setting};
 use crate::format::manifest::{Manifest, Node};
 use crate::format::recipe::{Extent, FileRecipe, Recipe};
 use crate::format::record::Record;
+use crate::runtime::Operation;
 use crate::text::escaped;
 
 /// As many as Linux follows for one path.
@@ -49,6 +50,33 @@ impl Subset {
             );
         }
         Self::of_entries(artifact, &close_over_links(artifact, &verdicts))
+    }
+
+    /// [`Self::of`], on the CPU pool.
+    pub async fn choose(
+        op: &Operation,
+        artifact: &Arc<Manifest>,
+        include: &Include,
+    ) -> Result<Self> {
+        let (artifact, include) = (artifact.clone(), include.clone());
+        op.cpu().run(move || Self::of(&artifact, &include)).await
+    }
+
+    /// The one file that `path` leads to, through any links, and the folders above it.
+    pub fn of_file(artifact: &Arc<Manifest>, path: &str) -> Result<Self> {
+        let (name, digest) = (escaped(path), artifact.digest());
+        let target = resolve(artifact, path, |_| {}).ok_or_else(|| {
+            Error::new(Kind::NotFound, format!("{digest} has no file {name}"))
+                .adjust(Setting::Include, "`onggi inspect` lists its files")
+        })?;
+        let is_file = |&at: &usize| matches!(artifact.entries()[at].node, Node::File { .. });
+        let file = place_of(artifact, &target).filter(is_file).ok_or_else(|| {
+            Error::invalid(format!("'{name}' is a folder in {digest}")).hint("name a file in it")
+        })?;
+        let mut is_chosen = vec![false; artifact.entries().len()];
+        std::iter::successors(Some(file), |&at| parent_of(artifact, &artifact.entries()[at].path))
+            .for_each(|at| is_chosen[at] = true);
+        Self::of_entries(artifact, &is_chosen)
     }
 
     /// `is_chosen` has a value for each entry.
@@ -93,7 +121,7 @@ impl Subset {
 
     /// A record of the subset, from one of the artifact. It names only the streams that it needs.
     pub fn narrow(&self, record: &Arc<Record>) -> Arc<Record> {
-        assert_eq!(record.digest(), self.artifact, "the record is of another artifact");
+        assert_eq!(record.digest(), self.artifact(), "the record is of another artifact");
         let Some(files) = &self.files else { return record.clone() };
         let files = || files.iter().map(|&number| &record.recipe.files[number as usize]);
         let used = files().flat_map(|file| &file.extents).filter_map(Extent::stream);
@@ -133,7 +161,7 @@ fn close_over_links(manifest: &Manifest, verdicts: &[Verdict]) -> Vec<bool> {
     let mut is_chosen = vec![false; entries.len()];
     let mut ahead: Vec<_> =
         (0..entries.len()).filter(|&at| verdicts[at] == Verdict::Included).collect();
-    let mut opened = std::collections::HashSet::new();
+    let mut opened = HashSet::new();
     while let Some(at) = ahead.pop() {
         if std::mem::replace(&mut is_chosen[at], true) {
             continue;
@@ -156,7 +184,7 @@ fn close_over_links(manifest: &Manifest, verdicts: &[Verdict]) -> Vec<bool> {
 
 /// Where `path` leads once its links are followed, which is empty for the top of the tree. `pass`
 /// is given the place of every entry on the way.
-pub fn resolve(manifest: &Manifest, path: &str, mut pass: impl FnMut(usize)) -> Option<String> {
+fn resolve(manifest: &Manifest, path: &str, mut pass: impl FnMut(usize)) -> Option<String> {
     let (mut behind, mut ahead) = (Vec::new(), path.rsplit('/').collect::<Vec<_>>());
     let mut hops = 0;
     while let Some(name) = ahead.pop() {

@@ -8,18 +8,23 @@ use serde::Serialize;
 use super::nesting::{nested, path_within};
 use crate::diff;
 use crate::digest::Digest;
+use crate::disk::Space;
 use crate::error::{Kind, Result};
-use crate::fetch::{self, Base, FetchJob, Fetcher, Output};
+use crate::fetch::{self, Base, FetchJob, Fetcher, Include, Output, Subset};
+use crate::format::manifest::Manifest;
+use crate::format::receipt::SubsetOf;
 use crate::format::record::Record;
 use crate::node::cache::Reservation;
-use crate::node::destination::{self, Acquired, Preview, Published};
+use crate::node::destination::{self, Acquired, Preview, Published, Staging, WantedTree};
 use crate::node::writer::{TreeWriter, space_needed};
+use crate::runtime::Operation;
 use crate::text::escaped;
 
 #[derive(Clone, Debug, Default)]
 pub struct DeliveryOptions {
     pub destination: destination::PublishOptions,
     pub base_dir: Option<PathBuf>,
+    pub include: Include,
 }
 
 /// What a real run would do.
@@ -37,12 +42,18 @@ pub struct Delivered {
     pub logical_bytes: u64,
     /// The destination already held the artifact.
     pub was_current: bool,
+    /// The patterns, if they left anything out.
+    pub include: Option<Vec<String>>,
 }
 
 /// Makes the refusals of a destination that hold whatever the artifact is. `keep_outside` names the
 /// local folders, such as the store and the cache, that replacing it must not take away.
-pub fn precheck(dest: &Path, keep_outside: &[(&str, Option<PathBuf>)]) -> Result<()> {
-    destination::precheck(dest)?;
+pub fn precheck(
+    dest: &Path,
+    options: &DeliveryOptions,
+    keep_outside: &[(&str, Option<PathBuf>)],
+) -> Result<()> {
+    destination::precheck(dest, &options.destination)?;
     for (what, folder) in keep_outside {
         if let Some(folder) = folder.as_ref().filter(|folder| path_within(folder, dest).is_some()) {
             return Err(nested(what, folder, dest));
@@ -51,63 +62,61 @@ pub fn precheck(dest: &Path, keep_outside: &[(&str, Option<PathBuf>)]) -> Result
     Ok(())
 }
 
+/// The manifest of the artifact that onggi delivered to `dest`, from its receipt.
+pub async fn manifest_at(op: &Operation, dest: &Path) -> Option<Arc<Manifest>> {
+    let dest = dest.to_owned();
+    op.disk().run(move || Some(destination::receipt_of(&dest)?.artifact().clone())).await
+}
+
+/// Makes `dest` an empty folder, and returns its absolute path. What is there is refused, or with
+/// `replace` removed, as a delivery would.
+pub async fn leave_empty(
+    op: &Operation,
+    dest: &Path,
+    delivery: &DeliveryOptions,
+) -> Result<PathBuf> {
+    destination::leave_empty(op, dest, &delivery.destination).await?;
+    destination::absolute(dest)
+}
+
+/// A destination that is already right is a success without the store.
 pub async fn deliver(
     fetcher: &Arc<Fetcher>,
     digest: Digest,
     dest: &Path,
     delivery: &DeliveryOptions,
 ) -> Result<Delivered> {
-    let (op, options) = (fetcher.op(), &delivery.destination);
-    let record = fetcher.record(digest).await?;
-    let (directory, logical_bytes) =
-        (destination::absolute(dest)?, record.manifest.logical_bytes());
-    let delivered = |was_current| Delivered {
-        manifest: digest,
-        directory: directory.clone(),
-        logical_bytes,
-        was_current,
-    };
-    let acquire = || destination::acquire(op, dest, &record.manifest, options);
-    let claimed = match acquire().await {
+    let (op, directory) = (fetcher.op(), destination::absolute(dest)?);
+    let Goal { subset, tree, record } = Goal::of(fetcher, digest, Some(dest), delivery).await?;
+    let acquire =
+        |reclaimable| destination::acquire(op, dest, &tree, &delivery.destination, reclaimable);
+    let acquired = match acquire(Space::default()).await {
         // It may be the cache that fills the disk.
-        Err(error) if error.kind == Kind::NoSpace && fetcher.cache().is_some() => {
-            let _reservation = reserve_disk(fetcher, &record, &directory).await;
-            acquire().await?
+        Err(error) if error.kind == Kind::NoSpace => {
+            let reserved = reserve_disk(fetcher, &subset, record.clone(), &directory).await;
+            let reserved = reserved.ok_or(error)?;
+            let (reclaimable, _reserved) =
+                op.disk().run(|| (reserved.reclaimable(), reserved)).await;
+            acquire(reclaimable).await?
         }
         other => other?,
     };
-    let Acquired::Staging(staging) = claimed else {
-        return Ok(delivered(true));
-    };
-    let reservation = reserve_disk(fetcher, &record, &directory).await;
-
-    let files =
-        TreeWriter::new(staging.root(), &directory, &record.manifest, op.runtime(), options.sync);
-    let files = Arc::new(files.with_reservation(reservation));
-    let job = FetchJob {
-        output: Some(Output::new(&record, files.clone(), Output::all_spans(&record))),
-        bases: bases(fetcher, &record, delivery, staging.old().cloned()).await,
-        ..FetchJob::default()
-    };
-    let fetched = fetch::fetch(fetcher, record.clone(), &job).await;
-    let record = fetched.map_err(|error| staging.explain(error, &record.manifest))?;
-    drop(job);
-    let finished = op.disk().run(move || files.finish()).await;
-    finished.map_err(|error| staging.explain(error, &record.manifest))?;
-    staging.publish(&record).await?;
-    fetcher.maintain_cache(|cache| cache.trim()).await;
-    Ok(delivered(false))
-}
-
-/// Has the cache give way to the destination, evicting what this artifact needs last.
-async fn reserve_disk(fetcher: &Fetcher, record: &Arc<Record>, dest: &Path) -> Option<Reservation> {
-    let (record, dest) = (record.clone(), dest.to_owned());
-    let reserving = fetcher.maintain_cache(move |cache| {
-        record.recipe.streams.iter().for_each(|stream| cache.touch(stream.id));
-        let folder = dest.ancestors().find(|folder| folder.is_dir())?;
-        cache.reserve(folder, space_needed(&record.manifest))
-    });
-    reserving.await.flatten()
+    let was_current = matches!(acquired, Acquired::Current);
+    if let Acquired::Staging(staging) = acquired {
+        let record = record_of(fetcher, digest, record).await?;
+        match fill(fetcher, &staging, record, &subset, &directory, delivery).await {
+            Ok(record) => staging.publish(&record).await?,
+            Err(error) => return Err(staging.explain(error).await),
+        }
+        fetcher.maintain_cache(|cache| cache.trim()).await;
+    }
+    Ok(Delivered {
+        manifest: digest,
+        directory,
+        logical_bytes: tree.manifest.logical_bytes(),
+        was_current,
+        include: tree.subset_of.map(|subset| subset.include),
+    })
 }
 
 /// Fails as [`deliver`] would for `dest`, and writes nothing.
@@ -117,19 +126,109 @@ pub async fn plan(
     dest: Option<&Path>,
     delivery: &DeliveryOptions,
 ) -> Result<Plan> {
-    let record = fetcher.record(digest).await?;
+    let Goal { subset, tree, record } = Goal::of(fetcher, digest, dest, delivery).await?;
     let preview = match dest {
         Some(dest) => {
-            destination::preview(fetcher.op(), dest, &record.manifest, &delivery.destination)
-                .await?
+            destination::preview(fetcher.op(), dest, &tree, &delivery.destination).await?
         }
         None => Preview::Needed { old: None },
     };
     let Preview::Needed { old } = preview else { return Ok(Plan::default()) };
-    let bases = bases(fetcher, &record, delivery, old).await;
+    let record = record_of(fetcher, digest, record).await?;
+    let part = fetch::narrowed(fetcher, &record, Some(&subset)).await;
+    let bases = bases(fetcher, &part, delivery, old).await;
     let plans: Vec<_> = bases.into_iter().map(|base| base.plan).collect();
-    let fetch_bytes = fetch::fetch_bytes(fetcher, &record, &plans).await?;
-    Ok(Plan { fetch_bytes, disk_bytes: record.manifest.logical_bytes() })
+    let fetch_bytes = fetch::subset_fetch_bytes(fetcher, &record, &subset, &plans).await?;
+    Ok(Plan { fetch_bytes, disk_bytes: tree.manifest.logical_bytes() })
+}
+
+/// What a delivery is to produce.
+struct Goal {
+    subset: Subset,
+    tree: WantedTree,
+    /// The artifact's, unless the destination's receipt had the manifest.
+    record: Option<Arc<Record>>,
+}
+
+impl Goal {
+    async fn of(
+        fetcher: &Fetcher,
+        digest: Digest,
+        dest: Option<&Path>,
+        delivery: &DeliveryOptions,
+    ) -> Result<Self> {
+        let known = match dest {
+            Some(dest) => manifest_at(fetcher.op(), dest).await,
+            None => None,
+        };
+        let (artifact, record) = match known.filter(|known| known.digest() == digest) {
+            Some(known) => (known, None),
+            None => fetcher.record(digest).await.map(|it| (it.manifest.clone(), Some(it)))?,
+        };
+        let subset = Subset::choose(fetcher.op(), &artifact, &delivery.include).await?;
+        let include = delivery.include.patterns().to_vec();
+        let subset_of = (!subset.is_whole()).then_some(SubsetOf { artifact, include });
+        Ok(Self {
+            tree: WantedTree { manifest: subset.manifest().clone(), subset_of },
+            subset,
+            record,
+        })
+    }
+}
+
+async fn record_of(
+    fetcher: &Fetcher,
+    digest: Digest,
+    known: Option<Arc<Record>>,
+) -> Result<Arc<Record>> {
+    match known {
+        Some(record) => Ok(record),
+        None => fetcher.record(digest).await,
+    }
+}
+
+/// Writes and verifies the files of `subset`. Returns the record of the tree that they make.
+async fn fill(
+    fetcher: &Arc<Fetcher>,
+    staging: &Staging,
+    record: Arc<Record>,
+    subset: &Subset,
+    directory: &Path,
+    delivery: &DeliveryOptions,
+) -> Result<Arc<Record>> {
+    let (op, sync) = (fetcher.op(), delivery.destination.sync);
+    let part = fetch::narrowed(fetcher, &record, Some(subset)).await;
+    let reservation = reserve_disk(fetcher, subset, Some(record.clone()), directory).await;
+    let files = TreeWriter::new(staging.root(), directory, &part.manifest, op.runtime(), sync);
+    let files = Arc::new(files.with_reservation(reservation));
+    let job = FetchJob {
+        output: Some(Output::new(&part, files.clone(), Output::all_spans(&part))),
+        bases: bases(fetcher, &part, delivery, staging.old().cloned()).await,
+        subset: Some(subset.clone()),
+        ..FetchJob::default()
+    };
+    let served = fetch::fetch(fetcher, record, &job).await?;
+    drop(job);
+    op.disk().run(move || files.finish()).await?;
+    Ok(fetch::narrowed(fetcher, &served, Some(subset)).await)
+}
+
+/// Has the cache give way to the destination, evicting what this artifact needs last.
+async fn reserve_disk(
+    fetcher: &Fetcher,
+    subset: &Subset,
+    record: Option<Arc<Record>>,
+    dest: &Path,
+) -> Option<Reservation> {
+    let (subset, dest) = (subset.clone(), dest.to_owned());
+    let reserving = fetcher.maintain_cache(move |cache| {
+        if let Some(record) = record {
+            subset.narrow(&record).recipe.streams.iter().for_each(|stream| cache.touch(stream.id));
+        }
+        let folder = dest.ancestors().find(|folder| folder.is_dir())?;
+        cache.reserve(folder, space_needed(subset.manifest()))
+    });
+    reserving.await.flatten()
 }
 
 /// The tree being replaced and `--base-dir`, where they can be used.

@@ -96,8 +96,12 @@ async fn damaged_files(
         }
         let listed: Vec<_> = window.0.keys().copied().collect();
         let output = Output::new(&record, Arc::new(window), listed);
-        let job =
-            FetchJob { output: Some(output.clone()), exhaustive: true, ..FetchJob::default() };
+        let job = FetchJob {
+            output: Some(output.clone()),
+            exhaustive: true,
+            is_window: true,
+            ..FetchJob::default()
+        };
         match fetch::fetch(fetcher, record.clone(), &job).await {
             Ok(whole) => record = whole,
             Err(error) if error.kind == Kind::Corrupt => {

@@ -1,5 +1,6 @@
 //! Checking a folder against a manifest, without following links or opening special files.
 
+use std::ffi::OsStr;
 use std::fs::{self, DirEntry, File};
 use std::io;
 use std::ops::ControlFlow;
@@ -9,6 +10,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
+use super::INTO_PREFIX;
 use super::hashing::{HashableFiles, hash_files};
 use crate::error::{IoContext, Result};
 use crate::format::manifest::{Manifest, Node};
@@ -29,6 +31,29 @@ impl Differences {
     }
 }
 
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CompareOptions {
+    pub stop_early: bool,
+    /// For a filesystem without modes. A private entry that others can read still differs.
+    pub ignore_modes: bool,
+    /// The folder was filled in place, so what [`belongs_to_volume`] is not extra.
+    pub is_into: bool,
+}
+
+/// Whether a folder that is filled in place may have this name at its top beside the tree.
+pub fn belongs_to_volume(name: &OsStr) -> bool {
+    name == "lost+found" || name.as_encoded_bytes().starts_with(INTO_PREFIX.as_bytes())
+}
+
+/// Whether `mode` lets other users read an entry that the manifest keeps from them.
+pub fn exposes(wanted: &Node, mode: u32) -> bool {
+    match *wanted {
+        Node::File { mode: wanted, .. } => mode & !wanted & 0o004 != 0,
+        Node::Folder { mode: wanted } => mode & !wanted & 0o005 != 0,
+        Node::Link { .. } => false,
+    }
+}
+
 /// With `stop_early`, the result has some of the differences, if there are any.
 pub async fn compare(
     op: &Operation,
@@ -36,9 +61,20 @@ pub async fn compare(
     dir: &Path,
     stop_early: bool,
 ) -> Result<Differences> {
+    compare_with(op, manifest, dir, CompareOptions { stop_early, ..CompareOptions::default() })
+        .await
+}
+
+pub async fn compare_with(
+    op: &Operation,
+    manifest: &Arc<Manifest>,
+    dir: &Path,
+    options: CompareOptions,
+) -> Result<Differences> {
+    let stop_early = options.stop_early;
     let mut folder =
         ComparedTree { manifest: manifest.clone(), dir: dir.into(), to_hash: Vec::new() };
-    let (walked, folder) = op.cpu().run(move || (folder.walk(stop_early), Arc::new(folder))).await;
+    let (walked, folder) = op.disk().run(move || (folder.walk(options), Arc::new(folder))).await;
     let mut differences = walked?;
     if !stop_early || differences.is_empty() {
         op.progress().begin("verifying", (0..folder.count()).map(|file| folder.size(file)).sum());
@@ -74,7 +110,8 @@ enum Seen {
 }
 
 impl ComparedTree {
-    fn walk(&mut self, stop_early: bool) -> Result<Differences> {
+    fn walk(&mut self, options: CompareOptions) -> Result<Differences> {
+        let CompareOptions { stop_early, ignore_modes, is_into } = options;
         let entries = self.manifest.entries();
         let mut differences = Differences::default();
         let mut seen = vec![Seen::Not; entries.len()];
@@ -92,24 +129,32 @@ impl ComparedTree {
                 let place = path.to_str().and_then(|path| {
                     entries.binary_search_by(|entry| entry.path.as_str().cmp(path)).ok()
                 });
-                let verdict = match place.map(|at| (at, agrees(&entries[at].node, &child))) {
-                    None => {
-                        differences.extra.push(path.to_string_lossy().into());
-                        Seen::Wrong
-                    }
-                    Some((at, Ok(true))) => {
-                        seen[at] = Seen::Right;
-                        Seen::Right
-                    }
-                    Some((_, Err(error))) if state == Seen::Right => {
-                        return Err(error).at("read", &child.path());
-                    }
-                    Some((at, _)) => {
-                        seen[at] = Seen::Wrong;
-                        differences.damaged.push(entries[at].path.clone());
-                        Seen::Wrong
-                    }
-                };
+                if place.is_none()
+                    && is_into
+                    && folder.as_os_str().is_empty()
+                    && belongs_to_volume(path.as_os_str())
+                {
+                    continue;
+                }
+                let verdict =
+                    match place.map(|at| (at, agrees(&entries[at].node, &child, ignore_modes))) {
+                        None => {
+                            differences.extra.push(path.to_string_lossy().into());
+                            Seen::Wrong
+                        }
+                        Some((at, Ok(true))) => {
+                            seen[at] = Seen::Right;
+                            Seen::Right
+                        }
+                        Some((_, Err(error))) if state == Seen::Right => {
+                            return Err(error).at("read", &child.path());
+                        }
+                        Some((at, _)) => {
+                            seen[at] = Seen::Wrong;
+                            differences.damaged.push(entries[at].path.clone());
+                            Seen::Wrong
+                        }
+                    };
                 if stop_early && verdict == Seen::Wrong {
                     return Ok(differences);
                 }
@@ -156,14 +201,18 @@ fn is_damage(error: &io::Error) -> bool {
         || matches!(error.raw_os_error(), Some(libc::EIO | libc::ELOOP | libc::EISDIR))
 }
 
-fn agrees(wanted: &Node, child: &DirEntry) -> io::Result<bool> {
+fn agrees(wanted: &Node, child: &DirEntry, ignore_modes: bool) -> io::Result<bool> {
     let found = child.metadata()?;
+    let has_mode = |mode, addable| match ignore_modes {
+        true => !exposes(wanted, found.mode()),
+        false => mode_agrees(mode, found.mode(), addable),
+    };
     Ok(match *wanted {
         Node::File { mode, size, .. } => {
             let addable = if mode & 0o100 == 0 { 0o060 } else { 0o070 };
-            found.is_file() && found.len() == size && mode_agrees(mode, found.mode(), addable)
+            found.is_file() && found.len() == size && has_mode(mode, addable)
         }
-        Node::Folder { mode } => found.is_dir() && mode_agrees(mode, found.mode(), 0o2070),
+        Node::Folder { mode } => found.is_dir() && has_mode(mode, 0o2070),
         Node::Link { ref target } => {
             found.is_symlink() && fs::read_link(child.path())?.as_os_str() == target.as_str()
         }

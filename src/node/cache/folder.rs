@@ -8,7 +8,7 @@ use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{Access, AtFlags, CWD, RenameFlags, Timespec, Timestamps};
+use rustix::fs::{Access, CWD, RenameFlags};
 use rustix::io::Errno;
 use rustix::process::{getegid, geteuid};
 
@@ -148,13 +148,6 @@ impl SharedFolder {
 
 pub fn open(path: &Path) -> io::Result<File> {
     OpenOptions::new().read(true).custom_flags(NO_LINKS_OR_PIPES).open(path)
-}
-
-/// Sets the times of `path` to now, in the one way that does not need its owner.
-pub fn stamp(path: &Path) {
-    let now = Timespec { tv_sec: 0, tv_nsec: rustix::fs::UTIME_NOW };
-    let times = Timestamps { last_access: now, last_modification: now };
-    let _ = rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW);
 }
 
 fn create_top(top: &Path) -> io::Result<Metadata> {

@@ -34,6 +34,22 @@ impl Reservation {
         *left = after;
     }
 
+    /// What the cache could still give up.
+    pub fn reclaimable(&self) -> Space {
+        let mut capacity = self.cache.capacity.lock();
+        self.cache.resurvey(&mut capacity);
+        held(&capacity)
+    }
+
+    /// Makes room for the receipt of a tree that is written, if other processes have taken it.
+    pub fn settle(&self) {
+        let left = *self.left.lock();
+        self.spend(left - OVERHEAD);
+        if !self.cache.free().covers(OVERHEAD) {
+            self.give_way(Space::default());
+        }
+    }
+
     /// Evicts, pinned streams too, after the disk has refused a write of `wanted`. Returns whether
     /// it is worth trying again.
     pub fn give_way(&self, wanted: Space) -> bool {
@@ -125,6 +141,10 @@ impl Cache {
     pub(super) fn promise(&self, space: Space) {
         let mut promised = self.promised.lock();
         *promised = *promised + space;
+    }
+
+    pub(super) fn has_inode_to_spare(&self) -> bool {
+        self.free().inodes > self.promised.lock().inodes
     }
 
     pub(super) fn has_reservations(&self) -> bool {

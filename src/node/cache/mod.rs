@@ -18,10 +18,10 @@ mod tests;
 
 use std::collections::VecDeque;
 use std::fs::{self, File};
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::AtomicUsize;
 
 use parking_lot::{Mutex, RwLock};
 
@@ -57,15 +57,35 @@ pub struct Cache {
     writing: RwLock<()>,
     /// Files on their way to disk, oldest first. Used only under a memory limit.
     flushing: Mutex<VecDeque<File>>,
-    met_frozen_holder: AtomicBool,
+    met_frozen_holder: Mutex<Option<tokio::time::Instant>>,
+}
+
+/// Why a frame could not be read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ReadFault {
+    Damaged,
+    /// It is gone, or we lack descriptors, memory or permission. That is no reason to discard it.
+    OutOfReach,
+}
+
+impl ReadFault {
+    fn of(error: io::Error) -> Self {
+        match error.raw_os_error() {
+            Some(libc::EIO | libc::EBADMSG | libc::EUCLEAN | libc::ELOOP | libc::EAGAIN) => {
+                Self::Damaged
+            }
+            _ => Self::OutOfReach,
+        }
+    }
 }
 
 impl Cache {
-    /// Opens the cache in `dir`, creating it if need be. `max` caps its bytes.
+    #[cfg(test)]
     pub fn open(runtime: &Runtime, dir: &Path, max: Option<u64>) -> Result<Arc<Self>> {
         Self::open_with(runtime, dir, CacheLimits { max, min_free: None })
     }
 
+    /// Opens the cache in `dir`, creating it if need be.
     pub fn open_with(runtime: &Runtime, dir: &Path, limits: CacheLimits) -> Result<Arc<Self>> {
         let layout = CacheLayout::new(dir);
         let folder = SharedFolder::open(runtime, &layout)?;
@@ -99,7 +119,7 @@ impl Cache {
             reservations: AtomicUsize::new(0),
             writing: RwLock::default(),
             flushing: Mutex::default(),
-            met_frozen_holder: AtomicBool::new(false),
+            met_frozen_holder: Mutex::default(),
         })
     }
 
@@ -111,20 +131,26 @@ impl Cache {
         frames
     }
 
-    /// Makes `buf` the frame's stored bytes, unverified. False if they are not all there.
-    pub fn read(&self, stream: StreamId, frame: &Frame, buf: &mut Vec<u8>) -> bool {
-        let Ok(file) = folder::open(&self.layout.frame(stream, frame)) else { return false };
+    /// Makes `buf` the frame's stored bytes, unverified.
+    pub fn read(
+        &self,
+        stream: StreamId,
+        frame: &Frame,
+        buf: &mut Vec<u8>,
+    ) -> Result<(), ReadFault> {
+        let file = folder::open(&self.layout.frame(stream, frame)).map_err(ReadFault::of)?;
         let len = frame.stored_len as usize;
         buf.clear();
         buf.reserve(len);
         while buf.len() < len {
             match rustix::io::read(&file, rustix::buffer::spare_capacity(buf)) {
                 Ok(1..) | Err(rustix::io::Errno::INTR) => {}
-                Ok(0) | Err(_) => return false,
+                Ok(0) => return Err(ReadFault::Damaged),
+                Err(error) => return Err(ReadFault::of(error.into())),
             }
         }
         buf.truncate(len);
-        true
+        Ok(())
     }
 
     /// Keeps a frame that the caller has verified, if room can be made. Call it on the disk pool.
@@ -175,7 +201,7 @@ impl Cache {
 
     fn stamp(&self, path: &Path) {
         if self.folder.is_some() {
-            folder::stamp(path);
+            disk::touch(path);
         }
     }
 
@@ -218,6 +244,7 @@ impl Cache {
             return;
         }
         let most = self.runtime.limits().budget(32 << 20, 16) as usize / MAX_STORED_FRAME_BYTES;
+        let most = disk::descriptors(most);
         let _ = disk::start_write_back(&file, None);
         let oldest = {
             let mut flushing = self.flushing.lock();

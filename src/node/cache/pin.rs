@@ -46,7 +46,10 @@ impl Cache {
     }
 }
 
-/// Whether a live process has the lock on `path`.
+/// Whether a live process has the lock on `path`, or we lack a descriptor to find out.
 pub fn is_held(path: &Path) -> bool {
-    folder::open(path).is_ok_and(|file| matches!(disk::try_lock(&file), Ok(false)))
+    match folder::open(path) {
+        Ok(file) => disk::is_locked(&file),
+        Err(error) => matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)),
+    }
 }

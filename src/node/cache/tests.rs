@@ -1,5 +1,6 @@
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
 use futures::FutureExt;
@@ -12,13 +13,15 @@ use crate::digest::{FileHash, Nonce};
 use crate::error::Kind;
 use crate::format::manifest::{Entry, Node};
 use crate::format::recipe::{Extent, FileRecipe, Recipe, Stream};
-use crate::runtime::{Limits, Runtime};
+use crate::runtime::Runtime;
 
 const CONTENT: &[u8] = b"weights";
 
-/// Each has a context of its own, as another process would.
+/// Each has a runtime of its own, as another process would. It has no threads, so that a call that
+/// need not wait is over when it is first polled.
 fn open(dir: &TempDir, max: Option<u64>) -> Arc<Cache> {
-    Cache::open(&Runtime::new(Limits::of(1, None)), dir.path(), max).unwrap()
+    static OPENED: AtomicU64 = AtomicU64::new(0);
+    Cache::open(&Runtime::seeded(OPENED.fetch_add(1, Relaxed)), dir.path(), max).unwrap()
 }
 
 fn stream(number: u8) -> StreamId {
@@ -77,12 +80,12 @@ fn a_frame_is_listed_read_repaired_and_discarded() {
     let (frame, mut buf) = (Frame::of(7, 6, CONTENT), vec![9; 100]);
     cache.keep(stream(1), &frame, CONTENT);
     assert_eq!(cache.frames(stream(1)), [frame]);
-    assert!(cache.read(stream(1), &frame, &mut buf) && buf == CONTENT);
+    assert!(cache.read(stream(1), &frame, &mut buf).is_ok() && buf == CONTENT);
 
     fs::write(cache.layout.frame(stream(1), &frame), "cut").unwrap();
-    assert!(!cache.read(stream(1), &frame, &mut buf));
+    assert_eq!(cache.read(stream(1), &frame, &mut buf), Err(ReadFault::Damaged));
     cache.keep(stream(1), &frame, CONTENT);
-    assert!(cache.read(stream(1), &frame, &mut buf) && buf == CONTENT);
+    assert!(cache.read(stream(1), &frame, &mut buf).is_ok() && buf == CONTENT);
 
     cache.discard(stream(1), &frame);
     assert_eq!(cache.frames(stream(1)), []);
@@ -178,6 +181,23 @@ fn a_destination_that_cannot_fit_stops_the_keeping_but_evicts_nothing() {
     let _here = cache.reserve(dir.path(), Space::of_file(1 << 60));
     fill(&cache, 3, 1);
     assert_eq!(held(&cache), [1, 2]);
+}
+
+#[test]
+fn the_room_of_a_reservation_returns_when_it_is_spent_or_dropped_beside_others() {
+    let dir = tempdir().unwrap();
+    let cache = open(&dir, None);
+    let _lasting = cache.reserve(dir.path(), Space::of_file(1000));
+    let all = Space::of_file(1 << 60);
+    let dropped = cache.reserve(dir.path(), all);
+    fill(&cache, 1, 1);
+    drop(dropped);
+    fill(&cache, 2, 1);
+    let spent = cache.reserve(dir.path(), all).unwrap();
+    assert!(!cache.shortfall(Space::default()).is_empty());
+    spent.spend(all + all);
+    fill(&cache, 3, 1);
+    assert_eq!(held(&cache), [2, 3]);
 }
 
 #[test]
@@ -312,13 +332,14 @@ async fn a_holder_renews_its_claim() {
 async fn a_frozen_holder_is_waited_for_once_and_its_claims_pass_on() {
     let dir = tempdir().unwrap();
     let (first, second) = (open(&dir, None), open(&dir, None));
-    let frozen = [1, 2, 3].map(|number| {
+    let freeze = |number| {
         let path = first.layout.claims.join(stream(number).hex());
         let lock = File::create(&path).unwrap();
         assert!(disk::try_lock(&lock).unwrap());
         age(&path, 10);
         lock
-    });
+    };
+    let frozen = [1, 2, 3].map(freeze);
     let started = Instant::now();
     let mut claims = Vec::new();
     for number in 1..=frozen.len() as u8 {
@@ -326,6 +347,13 @@ async fn a_frozen_holder_is_waited_for_once_and_its_claims_pass_on() {
     }
     assert_eq!(started.elapsed().as_secs(), FROZEN_AFTER.as_secs());
     assert!(second.claim(stream(3)).now_or_never().is_none());
+
+    // Much later, an old time on a claim may only mean a file server with another clock.
+    drop(claims);
+    tokio::time::sleep(Duration::from_secs(3600)).await;
+    let (_lock, started) = (freeze(4), Instant::now());
+    let _claim = first.claim(stream(4)).await;
+    assert_eq!(started.elapsed().as_secs(), FROZEN_AFTER.as_secs());
 }
 
 #[test]
@@ -347,7 +375,7 @@ fn the_released_layout_is_still_read_and_written() {
 
     let (released, mut buf) = (Cache::peek(&Runtime::seeded(1), &fixture), Vec::new());
     assert_eq!(released.frames(stream(1)), [frame]);
-    assert!(released.read(stream(1), &frame, &mut buf) && buf == stored);
+    assert!(released.read(stream(1), &frame, &mut buf).is_ok() && buf == stored);
     assert_eq!(released.manifest(record.digest()), Some(record.manifest.clone()));
     assert_eq!(released.record(record.digest()), Some(record));
 }

@@ -2,12 +2,15 @@
 
 use std::fs::File;
 use std::io;
+use std::path::Path;
 use std::sync::Arc;
 
 use futures::future::try_join_all;
 use rustix::fs::{Mode, OFlags, openat, syncfs};
+use rustix::io::Errno;
 
 use super::paths::DestinationPaths;
+use crate::disk;
 use crate::error::{IoContext, Result};
 use crate::format::manifest::{Manifest, Node};
 use crate::runtime::Operation;
@@ -18,37 +21,44 @@ const MAX_SINGLY: usize = 128;
 
 pub enum Flush {
     Each(Vec<File>),
-    Filesystem(File),
+    Filesystem { root: File, manifest: Arc<Manifest>, others: Vec<File> },
 }
 
 impl Flush {
     /// Opens what is to be flushed, so that its modes may then keep us out.
-    pub fn open(root: &File, manifest: &Manifest) -> io::Result<Self> {
-        let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        let each = || {
-            let entries = manifest.entries().iter();
-            let paths = entries.filter(|entry| !matches!(entry.node, Node::Link { .. }));
-            let paths = paths.map(|entry| entry.path.as_str()).chain(["."]);
-            paths
-                .map(|path| openat(root, path, flags, Mode::empty()).ok().map(File::from))
-                .collect()
-        };
-        match (manifest.entries().len() <= MAX_SINGLY).then(each).flatten() {
+    pub fn open(root: &File, manifest: &Arc<Manifest>) -> io::Result<Self> {
+        let each = || flushed_paths(manifest).map(|path| open(root, path).ok()).collect();
+        match (manifest.entries().len() <= disk::descriptors(MAX_SINGLY)).then(each).flatten() {
             Some(files) => Ok(Self::Each(files)),
-            None => root.try_clone().map(Self::Filesystem),
+            None => Ok(Self::Filesystem {
+                root: root.try_clone()?,
+                manifest: manifest.clone(),
+                others: Vec::new(),
+            }),
         }
     }
 
     /// Adds a file on the same filesystem.
     pub fn include(&mut self, file: File) {
-        if let Self::Each(files) = self {
-            files.push(file);
-        }
+        let (Self::Each(files) | Self::Filesystem { others: files, .. }) = self;
+        files.push(file);
     }
 
     pub async fn run(self, op: &Operation) -> io::Result<()> {
         match self {
-            Self::Filesystem(root) => op.disk().run(move || Ok(syncfs(root)?)).await,
+            Self::Filesystem { root, manifest, others } => {
+                let flush = move || {
+                    match syncfs(&root) {
+                        Err(Errno::NOSYS | Errno::NOTSUP | Errno::INVAL | Errno::PERM) => {
+                            flushed_paths(&manifest)
+                                .try_for_each(|path| sync_file(&open(&root, path)?))?;
+                        }
+                        outcome => outcome?,
+                    }
+                    others.iter().try_for_each(sync_file)
+                };
+                op.disk().run(flush).await
+            }
             Self::Each(files) => {
                 let start = |file| op.disk().run(move || sync_file(&file));
                 let jobs: Vec<_> = files.into_iter().map(start).collect();
@@ -76,10 +86,27 @@ impl Flush {
     }
 }
 
+fn flushed_paths(manifest: &Manifest) -> impl Iterator<Item = &str> {
+    let entries = manifest.entries().iter().filter(|it| !matches!(it.node, Node::Link { .. }));
+    entries.map(|entry| entry.path.as_str()).chain(["."])
+}
+
+fn open(root: &File, path: &str) -> io::Result<File> {
+    let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    Ok(openat(root, path, flags, Mode::empty())?.into())
+}
+
 /// Read-only filesystems, and some others for folders, have no flush and need none.
 pub fn sync_file(file: &File) -> io::Result<()> {
-    match file.sync_all() {
-        Err(error) if matches!(error.raw_os_error(), Some(libc::EINVAL | libc::ENOTSUP)) => Ok(()),
-        outcome => outcome,
-    }
+    file.sync_all().or_else(|error| if disk::is_unsupported(&error) { Ok(()) } else { Err(error) })
+}
+
+/// A folder may be writable without being readable. Then its filesystem is flushed, by way of a
+/// folder of `ours` on it.
+pub fn sync_folder(folder: &Path, ours: &Path) -> Result<()> {
+    let flushed = match File::open(folder) {
+        Ok(folder) => sync_file(&folder),
+        Err(_) => File::open(ours).and_then(|ours| Ok(syncfs(ours)?)),
+    };
+    flushed.at("flush", folder)
 }

@@ -6,19 +6,27 @@
 use std::fs::{File, Permissions};
 use std::io::ErrorKind;
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
+use super::lock_folder::{Contender, LockFolder};
 use super::paths::{DestinationPaths, Sidecar, unwritable};
 use crate::disk;
 use crate::error::{Error, IoContext, Kind, Result, Setting};
+use crate::runtime::Operation;
 use crate::text::escaped;
 
 const POLL: Duration = Duration::from_millis(25);
 
 pub struct Lock {
-    _held: File,
+    /// A name that is the holder's alone, for what it builds.
+    pub staging: PathBuf,
+    _file: Arc<File>,
+    /// In place of `flock`, where the filesystem refuses that.
+    _folder: Option<LockFolder>,
 }
 
 pub fn open(paths: &DestinationPaths) -> Result<File> {
@@ -41,11 +49,37 @@ pub fn open(paths: &DestinationPaths) -> Result<File> {
 }
 
 impl Lock {
-    pub async fn take(file: File, paths: &DestinationPaths, timeout: Duration) -> Result<Self> {
+    pub async fn take(
+        op: &Operation,
+        file: File,
+        paths: &DestinationPaths,
+        timeout: Duration,
+    ) -> Result<Self> {
         let started = Instant::now();
         let (dest, limit) = (escaped(paths.dest.display()), humantime::format_duration(timeout));
+        let (_file, mut contender) = (Arc::new(file), Contender::new(op, paths));
         let mut announced = false;
-        while !disk::try_lock(&file).at("lock", &paths.sidecar(Sidecar::Lock))? {
+        loop {
+            let file = _file.clone();
+            match op.disk().run(move || disk::try_lock(&file)).await {
+                Ok(true) => {
+                    return Ok(Self {
+                        staging: paths.sidecar(Sidecar::Staging),
+                        _file,
+                        _folder: None,
+                    });
+                }
+                Ok(false) => {}
+                Err(_) => {
+                    if let Some(folder) = contender.try_take().await? {
+                        return Ok(Self {
+                            staging: folder.staging(),
+                            _file,
+                            _folder: Some(folder),
+                        });
+                    }
+                }
+            }
             let left = timeout.saturating_sub(started.elapsed());
             if left.is_zero() {
                 let cause = format!("another process is still preparing {dest} after {limit}");
@@ -61,6 +95,5 @@ impl Lock {
             }
             sleep(POLL.min(left)).await;
         }
-        Ok(Self { _held: file })
     }
 }

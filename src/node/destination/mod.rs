@@ -1,52 +1,78 @@
-//! The destination: judged, locked, staged beside, and published in one rename.
+//! The destination: judged, locked, staged, and published in one rename or entry by entry.
 //!
 //! docs/preparing.md has the table of what happens to each kind of destination.
 
 mod flush;
+mod into;
+mod judge;
 mod lock;
+mod lock_folder;
+mod modes;
+mod mounts;
 mod paths;
 mod receipt;
+mod recovery;
 mod remove;
 mod space;
 mod staging;
+mod swap;
 #[cfg(test)]
 mod tests;
 
+use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use paths::absolute;
-pub use receipt::{Published, published};
+pub use receipt::{Published, published, receipt_of};
+pub use remove::remove_tree;
 pub use staging::Staging;
 
-use crate::error::{Error, Kind, Result, Setting};
+use crate::disk::Space;
+use crate::error::{IoContext, Kind, Result};
 use crate::format::manifest::Manifest;
+use crate::format::receipt::SubsetOf;
 use crate::runtime::Operation;
-use crate::text::escaped;
-use crate::tree::{Differences, compare};
+use crate::tree::CompareOptions;
 use flush::Flush;
+use judge::{Occupant, Verdict, judge, occupant};
 use lock::Lock;
 use paths::{DestinationPaths, Sidecar};
 
 #[derive(Clone, Debug)]
 pub struct PublishOptions {
     pub replace: bool,
+    /// Fill the destination entry by entry, so that it may be a mount point.
+    pub into: bool,
     pub sync: bool,
     pub lock_timeout: Duration,
 }
 
 impl Default for PublishOptions {
     fn default() -> Self {
-        Self { replace: false, sync: true, lock_timeout: Duration::from_secs(600) }
+        Self { replace: false, into: false, sync: true, lock_timeout: Duration::from_secs(600) }
+    }
+}
+
+/// What a destination is to hold: an artifact, or a subset of one.
+#[derive(Clone, Debug)]
+pub struct WantedTree {
+    pub manifest: Arc<Manifest>,
+    pub subset_of: Option<SubsetOf>,
+}
+
+impl WantedTree {
+    fn artifact(&self) -> &Manifest {
+        self.subset_of.as_ref().map_or(&self.manifest, |subset| &subset.artifact)
     }
 }
 
 #[derive(Debug)]
 pub enum Preview {
-    /// The destination is exactly the artifact already.
+    /// The destination is exactly what is wanted already.
     Current,
-    /// The artifact has to be delivered, in place of `old` if there is one.
+    /// The tree has to be delivered, in place of `old` if there is one.
     Needed { old: Option<Published> },
 }
 
@@ -56,124 +82,137 @@ pub enum Acquired {
 }
 
 /// Makes the refusals that hold whatever the artifact is.
-pub fn precheck(dest: &Path) -> Result<()> {
-    DestinationPaths::of(dest)?.is_occupied().map(drop)
+pub fn precheck(dest: &Path, options: &PublishOptions) -> Result<()> {
+    DestinationPaths::of(dest, options.into)?.is_occupied().map(drop)
+}
+
+/// How to compare `dir` with a manifest, given how onggi has filled it, if it has.
+pub fn compare_options(dir: &Path) -> CompareOptions {
+    CompareOptions {
+        stop_early: false,
+        ignore_modes: receipt_of(dir).is_some_and(|receipt| !receipt.keeps_modes),
+        is_into: DestinationPaths::of(dir, true).is_ok_and(|paths| paths.has(Sidecar::Lock)),
+    }
 }
 
 /// Says what [`acquire`] would find, without writing anything.
 pub async fn preview(
     op: &Operation,
     dest: &Path,
-    manifest: &Arc<Manifest>,
+    wanted: &WantedTree,
     options: &PublishOptions,
 ) -> Result<Preview> {
-    let paths = DestinationPaths::of(dest)?;
-    let preview = judge(op, &paths, manifest, options).await?;
-    if let Preview::Needed { old } = &preview {
-        check_room(op, &paths, manifest, old.is_some()).await?;
-    }
-    Ok(preview)
+    let paths = DestinationPaths::of(dest, options.into)?;
+    let Verdict::Needed { old } = judge(op, &paths, wanted, options.replace).await? else {
+        return Ok(Preview::Current);
+    };
+    check_room(op, &paths, wanted, old.clone(), Space::default()).await?;
+    Ok(Preview::Needed { old })
 }
 
-/// Takes the destination for this process, unless it is the artifact already.
+/// Takes the destination for this process, unless it is what is wanted already. `reclaimable` is
+/// what a cache on the same disk will give up, and counts as free.
 pub async fn acquire(
     op: &Operation,
     dest: &Path,
-    manifest: &Arc<Manifest>,
+    wanted: &WantedTree,
     options: &PublishOptions,
+    reclaimable: Space,
 ) -> Result<Acquired> {
-    let paths = DestinationPaths::of(dest)?;
-    let lock = lock_and_tidy(op, &paths, options).await;
-    let lock = match lock {
+    let paths = DestinationPaths::of(dest, options.into)?;
+    let lock = match lock_and_recover(op, &paths, options).await {
         // On a volume that is read-only by now, a finished destination is still a success.
         Err(error) if matches!(error.kind, Kind::Denied | Kind::NoSpace) => Err(error),
         Err(error) => return Err(error),
         Ok(lock) => Ok(lock),
     };
-    let Preview::Needed { old } = judge(op, &paths, manifest, options).await? else {
-        if options.sync {
-            Flush::existing(op, &paths, manifest).await?;
+    let old = match judge(op, &paths, wanted, options.replace).await? {
+        Verdict::Needed { old } => old,
+        Verdict::Current(receipt) => {
+            if options.sync {
+                Flush::existing(op, &paths, &wanted.manifest).await?;
+            }
+            if let (Some(receipt), Ok(Some(lock))) = (receipt, lock) {
+                let wanted = wanted.clone();
+                op.disk().run(move || receipt::relabel(&paths, &lock, receipt, wanted)).await;
+            }
+            return Ok(Acquired::Current);
         }
-        return Ok(Acquired::Current);
     };
-    check_room(op, &paths, manifest, old.is_some()).await?;
+    check_room(op, &paths, wanted, old.clone(), reclaimable).await?;
     let Some(lock) = lock? else {
         // What was there has gone since we looked.
-        return Box::pin(acquire(op, dest, manifest, options)).await;
+        return Box::pin(acquire(op, dest, wanted, options, reclaimable)).await;
     };
-    Staging::create(op, paths, lock, manifest, old, options.sync).await.map(Acquired::Staging)
+    Staging::create(op, paths, lock, wanted, old, options.sync).await.map(Acquired::Staging)
 }
 
-/// Takes no lock for a folder of someone else's, so that nothing is left beside it.
-async fn lock_and_tidy(
+/// Makes the destination an empty folder. What is there is refused or replaced as for a delivery.
+pub async fn leave_empty(op: &Operation, dest: &Path, options: &PublishOptions) -> Result<()> {
+    let paths = DestinationPaths::of(dest, options.into)?;
+    let lock = lock_and_recover(op, &paths, options).await;
+    let (replace, unfinished) = (options.replace, op.defer_finish());
+    let empty = move || {
+        let (dest, _unfinished) = (&paths.dest, unfinished);
+        let receipt = match (occupant(&paths)?, &lock) {
+            (_, Err(error)) if error.kind == Kind::Busy => return lock.map(drop),
+            (Occupant::Nothing, _) if dest.is_dir() && !paths.is_occupied()? => return Ok(()),
+            (Occupant::Nothing, _) => {
+                return lock.and_then(|_| modes::make_top(dest).at("create", dest));
+            }
+            (Occupant::Foreign, _) => return Err(paths.foreign()),
+            (Occupant::Published(receipt), _) => receipt,
+        };
+        if !replace {
+            return Err(judge::in_use(&paths, &judge::describe(&receipt, None)));
+        }
+        let lock = lock?.ok_or_else(|| paths.foreign())?;
+        if paths.is_into {
+            into::check_only_holds(&paths, Some(&receipt.record.manifest))?;
+            return into::withdraw(&paths, true);
+        }
+        swap::warn_of_mounts(dest);
+        fs::rename(dest, &lock.staging).and_then(|()| modes::make_top(dest)).at("empty", dest)?;
+        let _ = fs::remove_file(paths.sidecar(Sidecar::Receipt));
+        remove_tree(&lock.staging).at("remove", &lock.staging)
+    };
+    op.disk().run(empty).await
+}
+
+/// Takes no lock for a folder of someone else's, so that nothing is left in or beside it.
+async fn lock_and_recover(
     op: &Operation,
     paths: &DestinationPaths,
     options: &PublishOptions,
 ) -> Result<Option<Arc<Lock>>> {
     let (at, sync) = (paths.clone(), options.sync);
     let file = op.disk().run(move || {
-        let is_known = |file| at.sidecar(file).symlink_metadata().is_ok();
-        if at.is_occupied()? && !is_known(Sidecar::Lock) && published(&at.dest).is_none() {
+        if at.is_occupied()? && !at.has(Sidecar::Lock) && receipt::current(&at).is_none() {
             return Ok(None);
         }
         at.create_parents(sync)?;
         lock::open(&at).map(Some)
     });
     let Some(file) = file.await? else { return Ok(None) };
-    let lock = Arc::new(Lock::take(file, paths, options.lock_timeout).await?);
-    let (at, aside) = (paths.clone(), op.nonce());
-    op.disk().run(move || staging::recover(&at, aside).map(|()| Some(lock))).await
-}
-
-async fn judge(
-    op: &Operation,
-    paths: &DestinationPaths,
-    manifest: &Arc<Manifest>,
-    options: &PublishOptions,
-) -> Result<Preview> {
-    let at = paths.clone();
-    let look = move || Ok::<_, Error>(at.is_occupied()?.then(|| published(&at.dest)));
-    let Some(old) = op.disk().run(look).await? else { return Ok(Preview::Needed { old: None }) };
-    let other = old.as_ref().filter(|old| old.record.manifest.entries() != manifest.entries());
-    if options.replace && other.is_some() {
-        return Ok(Preview::Needed { old });
-    }
-    let differences = match compare(op, manifest, &paths.dest, true).await {
-        Ok(differences) if differences.is_empty() => return Ok(Preview::Current),
-        Ok(differences) => differences,
-        Err(error) if error.kind == Kind::Denied && old.is_none() => return Err(paths.foreign()),
-        Err(error) if error.kind == Kind::Denied && options.replace => {
-            return Ok(Preview::Needed { old });
-        }
-        Err(error) => return Err(error),
-    };
-    let holds = match (&old, other) {
-        (None, _) => return Err(paths.foreign()),
-        _ if options.replace => return Ok(Preview::Needed { old }),
-        (_, Some(other)) => format!("another artifact, {}", other.record.digest()),
-        (_, None) => format!("a damaged copy of this artifact ({})", example(&differences)),
-    };
-    Err(Error::new(Kind::Exists, format!("{} holds {holds}", escaped(paths.dest.display())))
-        .adjust(Setting::Destination, "pass --replace to swap it, or choose another folder"))
-}
-
-fn example(Differences { damaged, missing, extra }: &Differences) -> String {
-    [(damaged, "differs"), (missing, "is missing"), (extra, "is extra")]
-        .into_iter()
-        .find_map(|(paths, fault)| Some(format!("{} {fault}", escaped(paths.first()?))))
-        .unwrap_or_default()
+    let lock = Arc::new(Lock::take(op, file, paths, options.lock_timeout).await?);
+    let (at, nonce) = (paths.clone(), op.nonce());
+    op.disk().run(move || recovery::recover(&at, &lock, nonce).map(|()| Some(lock))).await
 }
 
 async fn check_room(
     op: &Operation,
     paths: &DestinationPaths,
-    manifest: &Arc<Manifest>,
-    replacing: bool,
+    wanted: &WantedTree,
+    old: Option<Published>,
+    reclaimable: Space,
 ) -> Result<()> {
-    let (paths, manifest) = (paths.clone(), manifest.clone());
+    let (paths, manifest) = (paths.clone(), wanted.manifest.clone());
     let check = move || {
-        paths.check_writable(replacing)?;
-        space::check(&paths, &manifest, replacing)
+        if paths.is_into && !paths.has(Sidecar::NextReceipt) {
+            into::check(&paths, &manifest, old.as_ref().map(|old| &*old.record.manifest))?;
+        }
+        paths.check_writable(old.is_some())?;
+        space::check(&paths, &manifest, old.is_some(), reclaimable)
     };
     op.disk().run(check).await
 }

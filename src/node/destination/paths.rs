@@ -1,19 +1,22 @@
-//! A destination's path, the hidden names beside it, and what is there now.
+//! A destination's path, the hidden names beside or in it, and what is there now.
 
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
-use rustix::fs::{Access, AtFlags, CWD, StatxAttributes, StatxFlags, accessat, statx};
+use rustix::fs::{Access, AtFlags, CWD, accessat};
 
 use super::flush::sync_file;
+use super::modes::make_top;
+use super::mounts::is_mount_point;
 use crate::digest::Checksum;
 use crate::error::{Error, IoContext, Kind, Result, Setting};
 use crate::format::manifest::MAX_NAME_BYTES;
 use crate::text::escaped;
+use crate::tree::{INTO_PREFIX, belongs_to_volume};
 
 /// Leaves room for the longest suffix within a name's 255 bytes.
 const MAX_PLAIN_NAME_BYTES: usize = 200;
@@ -21,12 +24,15 @@ const MAX_PLAIN_NAME_BYTES: usize = 200;
 #[derive(Clone, Debug)]
 pub struct DestinationPaths {
     pub dest: PathBuf,
+    /// Holds the hidden names. With `is_into` it is the destination itself.
     pub parent: PathBuf,
+    pub is_into: bool,
 }
 
 #[derive(Clone, Copy)]
 pub enum Sidecar {
     Lock,
+    LockFolder,
     Receipt,
     /// The receipt of a tree that is about to take the destination's place, or just has.
     NextReceipt,
@@ -53,26 +59,35 @@ pub fn absolute(dest: &Path) -> Result<PathBuf> {
 }
 
 impl DestinationPaths {
-    pub fn of(dest: &Path) -> Result<Self> {
+    pub fn of(dest: &Path, is_into: bool) -> Result<Self> {
         let dest = absolute(dest)?;
-        let parent = dest.parent().ok_or_else(|| mount_point(&dest))?.to_owned();
+        let parent = if is_into { Some(&*dest) } else { dest.parent() };
+        let parent = parent.ok_or_else(|| mount_point(&dest))?.to_owned();
         if dest.iter().any(|name| name.len() > MAX_NAME_BYTES) {
             let cause = format!("{} has a name longer than 255 bytes", escaped(dest.display()));
             return Err(Error::invalid(cause).hint("choose a shorter one"));
         }
-        Ok(Self { dest, parent })
+        Ok(Self { dest, parent, is_into })
     }
 
     pub fn sidecar(&self, what: Sidecar) -> PathBuf {
         self.hidden(match what {
             Sidecar::Lock => "lock",
+            Sidecar::LockFolder => "busy",
             Sidecar::Receipt => "receipt",
             Sidecar::NextReceipt => "receipt-next",
             Sidecar::Staging => "staging",
         })
     }
 
+    pub fn has(&self, what: Sidecar) -> bool {
+        self.sidecar(what).symlink_metadata().is_ok()
+    }
+
     pub fn hidden(&self, suffix: &str) -> PathBuf {
+        if self.is_into {
+            return self.dest.join(format!("{INTO_PREFIX}{suffix}"));
+        }
         let name = self.dest.file_name().unwrap_or_default();
         let mut hidden = OsString::from(".");
         match name.len() {
@@ -96,17 +111,33 @@ impl DestinationPaths {
             return Err(in_the_way(&self.dest, "a symbolic link"));
         } else if !found.is_dir() {
             return Err(in_the_way(&self.dest, "a file"));
-        } else if is_mount_point(&self.dest) {
+        } else if !self.is_into && is_mount_point(&self.dest) {
             return Err(mount_point(&self.dest));
         }
-        match fs::read_dir(&self.dest) {
+        match self.occupants() {
             Err(error) if error.kind() == ErrorKind::PermissionDenied => Ok(true),
             listing => Ok(listing.at("list", &self.dest)?.next().is_some()),
         }
     }
 
+    /// The names in the destination, apart from those that `--into` allows there.
+    pub fn occupants(&self) -> io::Result<impl Iterator<Item = OsString>> {
+        let listing = match fs::read_dir(&self.dest) {
+            Err(error) if error.kind() == ErrorKind::NotFound => None,
+            listing => Some(listing?),
+        };
+        // What cannot be read is not known to be harmless.
+        let names =
+            listing.into_iter().flatten().map(|it| it.map(|it| it.file_name()).unwrap_or_default());
+        Ok(names.filter(|name| !(self.is_into && belongs_to_volume(name))))
+    }
+
     pub fn foreign(&self) -> Error {
         let dest = escaped(self.dest.display());
+        if !self.is_into && Self::of(&self.dest, true).is_ok_and(|into| into.has(Sidecar::Lock)) {
+            return Error::new(Kind::Exists, format!("{dest} was filled in place"))
+                .adjust(Setting::Destination, "pass --into again, or choose another folder");
+        }
         let receipt = self.sidecar(Sidecar::Receipt);
         if accessat(CWD, &receipt, Access::READ_OK, AtFlags::EACCESS)
             == Err(rustix::io::Errno::ACCESS)
@@ -131,7 +162,11 @@ impl DestinationPaths {
 
     pub fn create_parents(&self, sync: bool) -> Result<()> {
         let existing = self.nearest_existing();
-        fs::create_dir_all(&self.parent).map_err(|error| unwritable(existing, &error))?;
+        let created = self.dest.parent().map_or(Ok(()), fs::create_dir_all);
+        match created.and_then(|()| if self.is_into { make_top(&self.dest) } else { Ok(()) }) {
+            Err(error) if !self.parent.is_dir() => return Err(unwritable(existing, &error)),
+            _ => {}
+        }
         if sync {
             let changed = self.parent.ancestors().skip(1).take_while(|at| at.starts_with(existing));
             for folder in changed {
@@ -161,7 +196,7 @@ impl DestinationPaths {
 }
 
 /// A failure to create something in `folder`, with what it takes to see why.
-pub fn unwritable(folder: &Path, source: &std::io::Error) -> Error {
+pub fn unwritable(folder: &Path, source: &io::Error) -> Error {
     let mut error = Error::io("write in", folder, source);
     if let (ErrorKind::PermissionDenied, Ok(found)) = (source.kind(), folder.metadata()) {
         let (owner, group, mode) = (found.uid(), found.gid(), found.mode() & 0o7777);
@@ -180,35 +215,7 @@ fn in_the_way(path: &Path, what: &str) -> Error {
 fn mount_point(dest: &Path) -> Error {
     let cause = format!("{} is a mount point, which no rename can fill", escaped(dest.display()));
     let inside = dest.join("ready");
-    Error::invalid(cause)
-        .hint(format!("use a folder inside it, such as {}", escaped(inside.display())))
-}
-
-pub fn is_mount_point(folder: &Path) -> bool {
-    const ROOT: StatxAttributes = StatxAttributes::MOUNT_ROOT;
-    match statx(CWD, folder, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty()) {
-        Ok(found) if found.stx_attributes_mask.contains(ROOT) => {
-            found.stx_attributes.contains(ROOT)
-        }
-        // Before Linux 5.8. Device numbers would miss a bind mount, so they are the last resort.
-        _ => match (fs::read("/proc/self/mountinfo"), fs::canonicalize(folder)) {
-            (Ok(table), Ok(real)) => lists_mount(&table, &real),
-            _ => {
-                let device = |path: &Path| path.metadata().map(|found| found.dev()).ok();
-                device(folder) != device(&folder.join(".."))
-            }
-        },
-    }
-}
-
-pub(super) fn lists_mount(mountinfo: &[u8], folder: &Path) -> bool {
-    let mut escaped = Vec::new();
-    for &byte in folder.as_os_str().as_bytes() {
-        match byte {
-            b' ' | b'\t' | b'\n' | b'\\' => escaped.extend(format!("\\{byte:03o}").bytes()),
-            _ => escaped.push(byte),
-        }
-    }
-    let mut lines = mountinfo.split(|&byte| byte == b'\n');
-    lines.any(|line| line.split(|&byte| byte == b' ').nth(4) == Some(&escaped))
+    let hint =
+        format!("use a folder inside it, such as {}, or pass --into", escaped(inside.display()));
+    Error::invalid(cause).adjust(Setting::Destination, hint)
 }

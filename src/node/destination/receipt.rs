@@ -1,6 +1,6 @@
 //! The receipt: the record of a published tree, tied to that very folder.
 //!
-//! docs/preparing.md specifies it.
+//! docs/internals/node-formats.md specifies it.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read, Write};
@@ -11,12 +11,16 @@ use std::time::{Duration, SystemTime};
 
 use rustix::fs::{AtFlags, StatxFlags, statx};
 
+use super::WantedTree;
+use super::flush::sync_file;
+use super::lock::Lock;
 use super::paths::{DestinationPaths, Sidecar};
 use crate::digest::Digest;
+use crate::disk;
 use crate::error::{IoContext, Result};
-pub use crate::format::receipt::{Clock, Identity};
-use crate::format::receipt::{HEADER_BYTES, decode_header, encode_header};
-use crate::format::record::{MAX_RECORD_BYTES, Record};
+pub use crate::format::receipt::{Clock, Identity, Receipt};
+use crate::format::receipt::{HEADER_BYTES, MAX_RECEIPT_BYTES, decode_header};
+use crate::format::record::Record;
 use crate::tree::private_mode;
 
 /// A tree that onggi published. Its files may have changed since.
@@ -42,7 +46,7 @@ impl Identity {
     }
 
     /// The identity of a folder that has all its entries.
-    pub fn assign(folder: &File) -> io::Result<Self> {
+    fn assign(folder: &File) -> io::Result<Self> {
         Self::read(folder, Clock::Birth).map_or_else(|| Self::backdate(folder), Ok)
     }
 
@@ -54,31 +58,72 @@ impl Identity {
     }
 }
 
-/// Writes the receipt, unflushed, to a new file.
-pub fn write(path: &Path, identity: Identity, record: &Record) -> Result<File> {
-    let header = encode_header(identity, record.digest());
-    let body = record.encode()?.bytes;
+/// A receipt inside its folder is tied to it by its place, also in a clone of the volume.
+const INSIDE: Identity = Identity { inode: 0, clock: Clock::Birth, seconds: 0, nanoseconds: 0 };
 
-    // It holds names and hashes, so it is no more public than the tree.
-    let private = record.manifest.entries().iter().any(|entry| private_mode(&entry.node).is_some());
-    let mode = Permissions::from_mode(if private { 0o600 } else { 0o644 });
-    let mut file = File::create_new(path).at("write", path)?;
-    file.write_all(&header).and_then(|()| file.write_all(&body)).at("write", path)?;
-    file.set_permissions(mode).at("set the mode of", path)?;
+/// The identity for the receipt of `tree`, which has all its entries.
+pub fn identify(paths: &DestinationPaths, tree: &File) -> io::Result<Identity> {
+    if paths.is_into { Ok(INSIDE) } else { Identity::assign(tree) }
+}
+
+/// Writes the receipt, unflushed, to a new file.
+pub fn write(path: &Path, identity: Identity, receipt: &Receipt) -> Result<File> {
+    let bytes = receipt.encode(identity)?;
+    // It holds names and hashes, so it is no more public than the artifact.
+    let private = receipt.artifact().entries().iter().any(|it| private_mode(&it.node).is_some());
+    let mode = if private { 0o600 } else { 0o644 };
+    let create = File::options().write(true).create_new(true).mode(mode).open(path);
+    let mut file = create.at("write", path)?;
+    file.write_all(&bytes).at("write", path)?;
+    // Past the umask. Some filesystems have no modes.
+    let _ = file.set_permissions(Permissions::from_mode(mode));
     Ok(file)
 }
 
-/// The record that `dir` was published with, if onggi published this very folder.
+/// Has the receipt name the artifact that was asked for last, which has the same entries as the one
+/// that was delivered. If that fails, the old receipt is still true.
+pub fn relabel(paths: &DestinationPaths, lock: &Lock, old: Receipt, wanted: WantedTree) {
+    let is_same_tree = old.record.manifest.entries() == wanted.manifest.entries();
+    if !is_same_tree || old.artifact().digest() == wanted.artifact().digest() {
+        return;
+    }
+    let Some((_, identity, _)) = open(paths, Sidecar::Receipt) else { return };
+    let record = Arc::new(Record { manifest: wanted.manifest, recipe: old.record.recipe.clone() });
+    let new = Receipt { record, subset_of: wanted.subset_of, ..old };
+    let place = |file: File| {
+        sync_file(&file).and_then(|()| disk::close(file))?;
+        fs::rename(&lock.staging, paths.sidecar(Sidecar::Receipt))
+    };
+    if !write(&lock.staging, identity, &new).is_ok_and(|file| place(file).is_ok()) {
+        let _ = fs::remove_file(&lock.staging);
+    }
+}
+
+/// What `dir` was published with, if onggi published this very folder, in either way.
+pub fn receipt_of(dir: &Path) -> Option<Receipt> {
+    let dir = fs::canonicalize(dir).ok()?;
+    [false, true]
+        .into_iter()
+        .find_map(|is_into| current(&DestinationPaths::of(&dir, is_into).ok()?))
+}
+
+/// The same as a tree to take bytes from. The record of a subset is its own, not the artifact's.
 pub fn published(dir: &Path) -> Option<Published> {
-    let paths = DestinationPaths::of(&fs::canonicalize(dir).ok()?).ok()?;
-    // In this order, since the first may be renamed to the second meanwhile.
-    [Sidecar::NextReceipt, Sidecar::Receipt].into_iter().find_map(|which| {
-        let (file, digest) = open(&paths, which)?;
-        let mut bytes = Vec::new();
-        file.take(MAX_RECORD_BYTES).read_to_end(&mut bytes).ok()?;
-        let record = Arc::new(Record::decode(&bytes, digest).ok()?);
-        Some(Published { dir: paths.dest.clone(), record })
-    })
+    Some(Published { dir: fs::canonicalize(dir).ok()?, record: receipt_of(dir)?.record })
+}
+
+pub fn current(paths: &DestinationPaths) -> Option<Receipt> {
+    // In this order, since the first may be renamed to the second meanwhile. Inside a folder, the
+    // first means that entries are missing.
+    let next = (!paths.is_into).then(|| read(paths, Sidecar::NextReceipt)).flatten();
+    next.or_else(|| read(paths, Sidecar::Receipt))
+}
+
+pub fn read(paths: &DestinationPaths, which: Sidecar) -> Option<Receipt> {
+    let (file, _, digest) = open(paths, which)?;
+    let mut body = Vec::new();
+    file.take(MAX_RECEIPT_BYTES).read_to_end(&mut body).ok()?;
+    Receipt::decode(&body, digest).ok()
 }
 
 /// Whether this receipt belongs to the folder that is at the destination now.
@@ -86,8 +131,8 @@ pub fn is_current(paths: &DestinationPaths, which: Sidecar) -> bool {
     open(paths, which).is_some()
 }
 
-/// Reads the header of a current receipt, leaving the file at its record.
-fn open(paths: &DestinationPaths, which: Sidecar) -> Option<(File, Digest)> {
+/// Reads the header of a current receipt, leaving the file at what follows.
+fn open(paths: &DestinationPaths, which: Sidecar) -> Option<(File, Identity, Digest)> {
     let open = |path: &Path, flags| {
         File::options().read(true).custom_flags(flags | libc::O_NOFOLLOW).open(path).ok()
     };
@@ -100,5 +145,6 @@ fn open(paths: &DestinationPaths, which: Sidecar) -> Option<(File, Digest)> {
     let mut header = [0; HEADER_BYTES];
     file.read_exact(&mut header).ok()?;
     let (identity, digest) = decode_header(&header).ok()?;
-    (Identity::read(&folder, identity.clock)? == identity).then_some((file, digest))
+    let found = if paths.is_into { INSIDE } else { Identity::read(&folder, identity.clock)? };
+    (found == identity).then_some((file, identity, digest))
 }

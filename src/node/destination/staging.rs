@@ -1,28 +1,26 @@
-//! The tree under construction, and the rename that publishes it.
+//! The tree under construction.
 //!
 //! It is built inside a private folder, so it can have its final modes before anyone sees it.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
-use rustix::fs::{
-    AtFlags, CWD, Mode, RenameFlags, chmodat, mkdirat, renameat, renameat_with, statat, symlinkat,
-};
+use rustix::fs::{CWD, symlinkat};
 use rustix::io::Errno;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::flush::{Flush, sync_file};
+use super::flush::{Flush, sync_folder};
 use super::lock::Lock;
-use super::paths::{DestinationPaths, Sidecar, unwritable};
-use super::receipt::{self, Identity, Published};
+use super::modes::{self, PRIVATE, TOP, make_folder};
+use super::paths::{DestinationPaths, unwritable};
+use super::receipt::{self, Published, Receipt};
 use super::remove::remove_tree;
-use super::space;
-use crate::digest::Nonce;
-use crate::error::{Error, IoContext, Kind, Result, Setting};
+use super::{WantedTree, into, space, swap};
+use crate::disk;
+use crate::error::{Error, IoContext, Kind, Result};
 use crate::format::manifest::{Manifest, Node};
 use crate::format::record::Record;
 use crate::runtime::{Operation, ThreadPool};
@@ -35,13 +33,15 @@ const RECEIPT: &str = "receipt";
 pub struct Staging {
     op: Operation,
     tree: Arc<StagedTree>,
-    old: Option<Published>,
-    sync: bool,
 }
 
 /// The top of the staged tree. Jobs that write below it hold it, so none races with its removal.
 struct StagedTree {
     root: File,
+    wanted: WantedTree,
+    old: Option<Published>,
+    sync: bool,
+    keeps_modes: bool,
     folder: StagingFolder,
 }
 
@@ -54,7 +54,6 @@ impl AsFd for StagedTree {
 /// The private folder around the tree. The destination stays locked until it is gone.
 struct StagingFolder {
     paths: DestinationPaths,
-    path: PathBuf,
     lock: Arc<Lock>,
     pool: ThreadPool,
     unfinished: TaskTrackerToken,
@@ -62,12 +61,12 @@ struct StagingFolder {
 
 impl Drop for StagingFolder {
     fn drop(&mut self) {
-        let (path, held) = (self.path.clone(), (self.lock.clone(), self.unfinished.clone()));
+        let (lock, unfinished) = (self.lock.clone(), self.unfinished.clone());
         self.pool.spawn(move || {
-            if let Err(error) = remove_tree(&path) {
-                tracing::warn!("{}", Error::io("remove", &path, &error));
+            if let Err(error) = remove_tree(&lock.staging) {
+                tracing::warn!("{}", Error::io("remove", &lock.staging, &error));
             }
-            drop(held);
+            drop((lock, unfinished));
         });
     }
 }
@@ -77,36 +76,27 @@ impl Staging {
         op: &Operation,
         paths: DestinationPaths,
         lock: Arc<Lock>,
-        manifest: &Arc<Manifest>,
+        wanted: &WantedTree,
         old: Option<Published>,
         sync: bool,
     ) -> Result<Self> {
-        let folder = StagingFolder {
-            path: paths.sidecar(Sidecar::Staging),
-            paths,
-            lock,
-            pool: op.disk().clone(),
-            unfinished: op.defer_finish(),
-        };
-        let (manifest, will_swap) = (manifest.clone(), old.is_some());
+        let folder =
+            StagingFolder { paths, lock, pool: op.disk().clone(), unfinished: op.defer_finish() };
+        let wanted = wanted.clone();
         let create = move || {
-            let (tree, paths) = (folder.path.join(TREE), &folder.paths);
-            make_folder(CWD, &folder.path)
-                .and_then(|()| make_folder(CWD, &tree))
-                .map_err(|error| unwritable(&paths.parent, &error))?;
-            let root = File::open(&tree).at("open", &tree)?;
-            if will_swap {
-                check_swap(&folder)?;
-            }
-            for entry in manifest.entries() {
-                if let Node::Folder { .. } = entry.node {
-                    let path = Path::new(&entry.path);
-                    make_folder(&root, path).at("create the folder", &paths.dest.join(path))?;
+            let (paths, path, manifest) = (&folder.paths, &folder.lock.staging, &wanted.manifest);
+            let make = || {
+                make_folder(CWD, path, PRIVATE).map_err(|it| unwritable(&paths.parent, &it))?;
+                let keeps_modes = modes::probe(path, manifest, &paths.dest)?;
+                if old.is_some() && !paths.is_into {
+                    swap::check(paths, path)?;
                 }
-            }
-            Ok::<_, Error>(Arc::new(StagedTree { root, folder }))
+                Ok((make_skeleton(&path.join(TREE), manifest, &paths.dest)?, keeps_modes))
+            };
+            let (root, keeps_modes) = make().map_err(|it| space::explain(it, paths, manifest))?;
+            Ok::<_, Error>(Arc::new(StagedTree { root, wanted, old, sync, keeps_modes, folder }))
         };
-        Ok(Self { op: op.clone(), tree: op.disk().run(create).await?, old, sync })
+        Ok(Self { op: op.clone(), tree: op.disk().run(create).await? })
     }
 
     /// The top of the staged tree, in which the caller creates every regular file.
@@ -116,154 +106,98 @@ impl Staging {
 
     /// The tree that is being replaced.
     pub fn old(&self) -> Option<&Published> {
-        self.old.as_ref()
+        self.tree.old.as_ref()
     }
 
     /// Says how much space was lacking, if that is why writing the tree failed.
-    pub fn explain(&self, error: Error, manifest: &Manifest) -> Error {
-        space::explain(error, &self.tree.folder.paths, manifest)
+    pub async fn explain(&self, error: Error) -> Error {
+        let tree = self.tree.clone();
+        let explain = move || space::explain(error, &tree.folder.paths, &tree.wanted.manifest);
+        self.op.disk().run(explain).await
     }
 
-    /// Completes a tree whose files are all written and verified, and puts it in place.
-    pub async fn publish(self, record: &Record) -> Result<()> {
-        let (op, sync, replaces) = (&self.op, self.sync, self.old.is_some());
-        let explain = |error| self.explain(error, &record.manifest);
+    /// Completes a tree whose files are all written and verified, and puts it in place. `record` is
+    /// that of the tree as it is, which for a subset is not the artifact's.
+    pub async fn publish(self, record: &Arc<Record>) -> Result<()> {
         let (tree, record) = (self.tree.clone(), record.clone());
-        let finish = move || {
-            let StagedTree { root, folder } = &*tree;
-            let dest = &folder.paths.dest;
-            let flush = sync.then(|| Flush::open(root, &record.manifest));
-            let mut flush = flush.transpose().at("flush", dest)?;
-            complete(root, &record.manifest, dest)?;
-            let identity = Identity::assign(root).at("identify", dest)?;
-            let receipt = receipt::write(&folder.path.join(RECEIPT), identity, &record)?;
-            if let Some(flush) = &mut flush {
-                flush.include(receipt);
-            }
-            Ok::<_, Error>(flush)
+        let completing = async {
+            let Some(flush) = self.op.disk().run(move || tree.complete(record)).await? else {
+                return Ok(());
+            };
+            flush.run(&self.op).await.at("flush", &self.tree.folder.paths.dest)
         };
-        if let Some(flush) = op.disk().run(finish).await.map_err(explain)? {
-            flush.run(op).await.at("flush", &self.tree.folder.paths.dest).map_err(explain)?;
+        if let Err(error) = completing.await {
+            return Err(self.explain(error).await);
         }
-
         let tree = self.tree.clone();
-        let commit = move || {
-            tree.commit(replaces)?;
-            let StagingFolder { paths: DestinationPaths { parent, .. }, path, .. } = &tree.folder;
-            if sync {
-                let flushed = match File::open(parent) {
-                    Ok(parent) => sync_file(&parent),
-                    Err(_) => File::open(path).and_then(|at| Ok(rustix::fs::syncfs(at)?)),
-                };
-                flushed.at("flush", parent)?;
-            }
-            // It now holds the old tree. If that cannot be removed, dropping the folder says so.
-            let _ = remove_tree(path);
-            Ok(())
-        };
-        op.disk().run(commit).await
+        self.op.disk().run(move || tree.commit()).await
     }
 }
 
 impl StagedTree {
-    /// Whenever this is cut short, one of the two receipts belongs to the destination.
-    fn commit(&self, replaces: bool) -> Result<()> {
-        let StagingFolder { paths, path, .. } = &self.folder;
-        let (tree, dest) = (path.join(TREE), &paths.dest);
+    /// Sets the modes and writes the receipt. Returns what has to be flushed.
+    fn complete(&self, record: Arc<Record>) -> Result<Option<Flush>> {
+        let Self { root, wanted, folder: StagingFolder { paths, lock, .. }, .. } = self;
+        let flush = self.sync.then(|| Flush::open(root, &wanted.manifest));
+        let mut flush = flush.transpose().at("flush", &paths.dest)?;
+        if self.keeps_modes {
+            modes::apply(root, &wanted.manifest, &paths.dest)?;
+        }
+        let identity = receipt::identify(paths, root).at("identify", &paths.dest)?;
+        let receipt =
+            Receipt { record, subset_of: wanted.subset_of.clone(), keeps_modes: self.keeps_modes };
+        let path = lock.staging.join(RECEIPT);
+        let file = receipt::write(&path, identity, &receipt)?;
+        match &mut flush {
+            Some(flush) => flush.include(file),
+            None => disk::close(file).at("write", &path)?,
+        }
+        Ok(flush)
+    }
+
+    fn commit(&self) -> Result<()> {
+        let (paths, path) = (&self.folder.paths, &self.folder.lock.staging);
+        let (tree, receipt) = (path.join(TREE), path.join(RECEIPT));
         let is_ours =
             |found: fs::Metadata| self.root.metadata().is_ok_and(|root| root.ino() == found.ino());
         if !tree.symlink_metadata().is_ok_and(is_ours) {
             let cause = format!("{} was removed while it was in use", escaped(path.display()));
             return Err(Error::new(Kind::Unavailable, cause).hint("try again"));
         }
-        let was_working_folder = std::env::current_dir().is_ok_and(|at| at.starts_with(dest));
-        let next = paths.sidecar(Sidecar::NextReceipt);
-        fs::rename(path.join(RECEIPT), &next).at("write", &next)?;
-
-        // A plain rename takes the place of an empty folder and of nothing else.
-        let renamed = if replaces && receipt::is_current(paths, Sidecar::Receipt) {
-            renameat_with(CWD, &tree, CWD, dest, RenameFlags::EXCHANGE)
-        } else {
-            renameat(CWD, &tree, CWD, dest)
-        };
-        if let Err(error) = renamed {
-            let _ = fs::remove_file(&next);
-            return match error {
-                Errno::NOTEMPTY | Errno::EXIST | Errno::NOTDIR => Err(paths.foreign()),
-                _ => Err(error).at("publish", dest),
-            };
+        let old = self.old.as_ref().map(|old| &*old.record.manifest);
+        match paths.is_into {
+            true => into::commit(paths, &tree, &receipt, &self.wanted.manifest, old, self.sync)?,
+            false => swap::commit(paths, &tree, &receipt, old.is_some())?,
         }
-        // The tree is in place, and its receipt is found under either name.
-        let _ = fs::rename(&next, paths.sidecar(Sidecar::Receipt));
-        if was_working_folder {
-            tracing::warn!("the working folder was replaced; run cd \"$PWD\" to see the new one");
+        if self.sync {
+            sync_folder(&paths.parent, path)?;
         }
+        // It may now hold the old tree. If that cannot be removed, dropping the folder says so.
+        let _ = remove_tree(path);
         Ok(())
     }
 }
 
-/// Finishes or undoes what a killed run left. The caller holds the lock.
-pub fn recover(paths: &DestinationPaths, aside: Nonce) -> Result<()> {
-    let next = paths.sidecar(Sidecar::NextReceipt);
-    if receipt::is_current(paths, Sidecar::NextReceipt) {
-        fs::rename(&next, paths.sidecar(Sidecar::Receipt)).at("rename", &next)?;
-    } else if next.symlink_metadata().is_ok() {
-        fs::remove_file(&next).at("remove", &next)?;
-    }
-
-    let staging = paths.sidecar(Sidecar::Staging);
-    if staging.symlink_metadata().is_err() {
-        return Ok(());
-    }
-    tracing::info!("removing what an interrupted run left in {}", escaped(staging.display()));
-    if let Err(error) = remove_tree(&staging) {
-        // Typically another user's. It takes up space, but need not stop this run.
-        let aside = paths.hidden(&format!("left-{}", &aside.hex()[..8]));
-        fs::rename(&staging, &aside).map_err(|_| Error::io("remove", &staging, &error))?;
-        tracing::warn!("{}", Error::io("remove", &aside, &error).hint("have its owner remove it"));
-    }
-    Ok(())
-}
-
-/// Makes a folder that only we can enter, whatever the umask. An inherited setgid bit stays until
-/// the tree is complete, so that files get the volume's group.
-fn make_folder(at: impl AsFd + Copy, path: &Path) -> io::Result<()> {
-    mkdirat(at, path, Mode::RWXU)?;
-    let mode = Mode::from_raw_mode(statat(at, path, AtFlags::empty())?.st_mode);
-    if !mode.contains(Mode::RWXU) {
-        chmodat(at, path, mode | Mode::RWXU, AtFlags::empty())?;
-    }
-    Ok(())
-}
-
-fn check_swap(StagingFolder { paths, path, .. }: &StagingFolder) -> Result<()> {
-    let (one, other) = (path.join("one"), path.join("other"));
-    make_folder(CWD, &one).and_then(|()| make_folder(CWD, &other)).at("write in", path)?;
-    match renameat_with(CWD, &one, CWD, &other, RenameFlags::EXCHANGE).map_err(io::Error::from) {
-        Err(error) if matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::Unsupported) => {
-            let dest = escaped(paths.dest.display());
-            let cause = format!("the filesystem of {dest} cannot swap two folders in one step");
-            Err(Error::new(Kind::Exists, cause).adjust(
-                Setting::Destination,
-                "deliver to a new folder, with --base-dir naming this one",
-            ))
+/// Makes all but the regular files, so that a filesystem without links fails before the download.
+fn make_skeleton(top: &Path, manifest: &Manifest, dest: &Path) -> Result<File> {
+    let root = make_folder(CWD, top, TOP).and_then(|()| File::open(top)).at("create", top)?;
+    for entry in manifest.entries() {
+        if let Node::Folder { mode } = entry.node {
+            let path = Path::new(&entry.path);
+            make_folder(&root, path, mode).at("create the folder", &dest.join(path))?;
         }
-        outcome => outcome.at("rename in", path),
     }
-}
-
-/// Makes the links and sets the final modes, a folder's after those of all that it holds.
-fn complete(root: &File, manifest: &Manifest, dest: &Path) -> Result<()> {
-    let set_mode = |path, mode| chmodat(root, path, Mode::from_raw_mode(mode), AtFlags::empty());
-    for entry in manifest.entries().iter().rev() {
-        let path = entry.path.as_str();
-        let (action, outcome) = match &entry.node {
-            Node::Link { target } => ("create the link", symlinkat(target.as_str(), root, path)),
-            Node::File { mode, .. } | Node::Folder { mode } => {
-                ("set the mode of", set_mode(path, *mode))
+    // After the folders: where case is ignored, a link could otherwise stand in for one.
+    for entry in manifest.entries() {
+        let Node::Link { target } = &entry.node else { continue };
+        symlinkat(target.as_str(), &root, entry.path.as_str()).map_err(|source| {
+            let error = Error::io("create the link", &dest.join(&entry.path), &source.into());
+            match source {
+                Errno::PERM | Errno::NOTSUP | Errno::NOSYS => Error { kind: Kind::Denied, ..error }
+                    .hint("use a filesystem that has symbolic links, or an artifact without any"),
+                _ => error,
             }
-        };
-        outcome.map_err(|error| Error::io(action, &dest.join(path), &error.into()))?;
+        })?;
     }
-    set_mode(".", 0o755).at("set the mode of", dest)
+    Ok(root)
 }

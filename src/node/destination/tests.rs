@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use tempfile::TempDir;
 
-use super::receipt::Identity;
+use super::receipt::{Identity, Receipt};
 use super::*;
 use crate::digest::FileHash;
 use crate::format::manifest::{Entry, Node};
@@ -14,16 +14,25 @@ use crate::format::recipe::{Extent, FileRecipe, Recipe};
 use crate::format::record::Record;
 use crate::runtime::Operation;
 
-const OPTIONS: PublishOptions =
-    PublishOptions { replace: true, sync: true, lock_timeout: Duration::from_secs(600) };
+const OPTIONS: PublishOptions = PublishOptions {
+    replace: true,
+    into: false,
+    sync: true,
+    lock_timeout: Duration::from_secs(600),
+};
 
 /// An artifact of one file, of `size` zeros.
-fn record(size: u32) -> Record {
+fn record(size: u32) -> Arc<Record> {
     let hash = FileHash::of(&vec![0; size as usize]);
     let node = Node::File { mode: 0o644, size: size.into(), hash };
     let manifest = Manifest::new(vec![Entry { path: "f".into(), node }], None).unwrap();
     let file = FileRecipe { extents: vec![Extent::zeros(size)], spans: vec![hash.0] };
-    Record { manifest: manifest.into(), recipe: Recipe { streams: Vec::new(), files: vec![file] } }
+    let recipe = Recipe { streams: Vec::new(), files: vec![file] };
+    Arc::new(Record { manifest: manifest.into(), recipe })
+}
+
+fn receipt(size: u32) -> Receipt {
+    Receipt { record: record(size), subset_of: None, keeps_modes: true }
 }
 
 struct Site {
@@ -35,12 +44,13 @@ struct Site {
 impl Site {
     fn new() -> Self {
         let top = tempfile::tempdir().unwrap();
-        let paths = DestinationPaths::of(&top.path().join("ready")).unwrap();
+        let paths = DestinationPaths::of(&top.path().join("ready"), false).unwrap();
         Self { _top: top, op: Operation::seeded(1), paths }
     }
 
     async fn acquire(&self, size: u32) -> Result<Acquired> {
-        acquire(&self.op, &self.paths.dest, &record(size).manifest, &OPTIONS).await
+        let wanted = WantedTree { manifest: record(size).manifest.clone(), subset_of: None };
+        acquire(&self.op, &self.paths.dest, &wanted, &OPTIONS, Space::default()).await
     }
 
     async fn stage(&self, size: u32) -> Staging {
@@ -141,11 +151,29 @@ async fn no_altered_or_shortened_receipt_is_believed() {
 }
 
 #[test]
+fn notes_are_read_back_and_no_altered_ones_are_believed() {
+    let subset_of =
+        Some(SubsetOf { artifact: record(2).manifest.clone(), include: vec!["f".into()] });
+    let identity = Identity { inode: 1, clock: receipt::Clock::Birth, seconds: 1, nanoseconds: 1 };
+    for noted in [Receipt { subset_of, ..receipt(1) }, Receipt { keeps_modes: false, ..receipt(1) }]
+    {
+        let body = noted.encode(identity).unwrap().split_off(crate::format::receipt::HEADER_BYTES);
+        let decode = |bytes: &[u8]| Receipt::decode(bytes, noted.record.digest());
+        assert_eq!(decode(&body).unwrap(), noted);
+        for at in 0..body.len() {
+            let mut altered = body.clone();
+            altered[at] ^= 0x80;
+            assert!(decode(&altered).is_err() && decode(&body[..at]).is_err(), "byte {at}");
+        }
+    }
+}
+
+#[test]
 fn without_birth_times_a_recreated_folder_is_still_told_apart() {
     let site = Site::new();
     fs::create_dir(&site.paths.dest).unwrap();
     let identity = Identity::backdate(&File::open(&site.paths.dest).unwrap()).unwrap();
-    receipt::write(&site.paths.sidecar(Sidecar::Receipt), identity, &record(1)).unwrap();
+    receipt::write(&site.paths.sidecar(Sidecar::Receipt), identity, &receipt(1)).unwrap();
     assert_eq!(site.published_size(), Some(1));
     fs::remove_dir(&site.paths.dest).unwrap();
     fs::create_dir(&site.paths.dest).unwrap();
@@ -195,6 +223,6 @@ fn paths_are_tidied_as_the_kernel_would_read_them() {
 #[test]
 fn the_mount_table_is_read_with_its_escapes() {
     let table = b"36 35 8:1 /data /mnt/my\\040models rw - ext4 /dev/sda1 rw\n";
-    assert!(paths::lists_mount(table, Path::new("/mnt/my models")));
-    assert!(!paths::lists_mount(table, Path::new("/data")));
+    assert!(mounts::lists_mount(table, Path::new("/mnt/my models")));
+    assert!(!mounts::lists_mount(table, Path::new("/data")));
 }

@@ -13,7 +13,7 @@ use super::metrics::Metrics;
 use super::origin::{PendingFrame, ReadFrames, ReadThrough};
 use super::wire::{ABSENT, PRESENT, Request, WAIT};
 use crate::format::pack::{Frame, PackId, PackedFrame};
-use crate::node::cache::Cache;
+use crate::node::cache::{Cache, ReadFault};
 use crate::runtime::Runtime;
 
 const KEEP_ALIVE: Duration = Duration::from_millis(500);
@@ -44,8 +44,8 @@ impl FrameSource {
         runtime: &Runtime,
         cache: &Arc<Cache>,
         read_frames: Option<ReadFrames>,
+        metrics: Arc<Metrics>,
     ) -> Arc<Self> {
-        let metrics = Arc::new(Metrics::new());
         let turns = runtime.limits().budget(MOST_ANSWERS * ANSWER_BYTES, 2) / ANSWER_BYTES;
         Arc::new(Self {
             runtime: runtime.clone(),
@@ -122,13 +122,13 @@ impl Answer {
         let (source, stream) = (self.source.clone(), self.pack.stream);
         let read = self.source.runtime.cpu().run(move || {
             let mut stored = Vec::new();
-            if source.cache.read(stream, &frame, &mut stored) && frame.matches(&stored) {
-                return Some(stored.into());
+            match source.cache.read(stream, &frame, &mut stored) {
+                Ok(()) if frame.matches(&stored) => return Some(stored.into()),
+                Err(ReadFault::OutOfReach) => return None,
+                Ok(()) | Err(ReadFault::Damaged) => {}
             }
-            if source.cache.frames(stream).contains(&frame) {
-                source.cache.discard(stream, &frame);
-                source.metrics.damaged_frames.inc();
-            }
+            source.cache.discard(stream, &frame);
+            source.metrics.damaged_frames.inc();
             None
         });
         read.await

@@ -21,6 +21,12 @@ pub struct Metrics {
     pub cache_bytes: Gauge,
 }
 
+impl Default for Metrics {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
 impl Metrics {
     pub fn new() -> Self {
         fn add<M: Metric + Clone + Default>(to: &mut Registry, name: &str, help: &str) -> M {

@@ -1,4 +1,4 @@
-//! Frames from node to node over HTTP. docs/cache-and-peers.md specifies the routes.
+//! Frames from node to node over HTTP. docs/internals/peer-protocol.md specifies the routes.
 
 mod address;
 mod answer;
@@ -13,7 +13,8 @@ pub mod wire;
 
 pub use address::{PeerUrl, check_listen};
 pub use client::{Peers, Roster};
-pub use server::{ServeOptions, serve};
+pub use metrics::Metrics as PeerMetrics;
+pub use server::{ServeOptions, serve, serve_with_metrics};
 
 /// The token as both sides use it. One that comes from a file or a Secret often ends in a newline.
 fn trimmed(token: Option<&str>) -> Option<&str> {

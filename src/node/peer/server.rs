@@ -62,11 +62,21 @@ pub async fn serve(
     options: ServeOptions,
     shutdown: impl Future<Output = ()> + Send + 'static,
 ) -> Result<()> {
+    serve_with_metrics(runtime, options, Arc::default(), shutdown).await
+}
+
+/// The same for a caller that shows the metrics elsewhere too.
+pub async fn serve_with_metrics(
+    runtime: &Runtime,
+    options: ServeOptions,
+    metrics: Arc<Metrics>,
+    shutdown: impl Future<Output = ()> + Send + 'static,
+) -> Result<()> {
     let ServeOptions { listen, cache, token, origin } = options;
     let listener = bind(&listen, token.as_deref())?;
     let read_frames = origin
         .map(|store| Box::new(move |pack, frames| store.read_frames(pack, frames)) as ReadFrames);
-    run(runtime, listener, &cache, token.as_deref(), read_frames, shutdown).await;
+    run(runtime, listener, &cache, token.as_deref(), read_frames, metrics, shutdown).await;
     Ok(())
 }
 
@@ -104,10 +114,10 @@ pub(super) async fn run(
     cache: &Arc<Cache>,
     token: Option<&str>,
     read_frames: Option<ReadFrames>,
+    metrics: Arc<Metrics>,
     shutdown: impl Future<Output = ()>,
 ) {
-    let source = FrameSource::new(runtime, cache, read_frames);
-    let metrics = source.metrics.clone();
+    let source = FrameSource::new(runtime, cache, read_frames, metrics.clone());
     let _trimming = Task::spawn(keep_trimmed(runtime.clone(), cache.clone(), metrics.clone()));
     let token = super::trimmed(token).map(|token| blake3::hash(token.as_bytes()));
     let routes = Router::new()

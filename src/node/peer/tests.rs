@@ -51,8 +51,9 @@ fn node(held: &[u32], max: Option<u64>, origin: Option<ReadFrames>) -> Node {
     }
     let listener = bind("127.0.0.1:0", None).unwrap();
     let (address, served) = (listener.local_addr().unwrap(), cache.clone());
-    let _server =
-        Task::spawn(async move { run(&runtime, listener, &served, None, origin, pending()).await });
+    let _server = Task::spawn(async move {
+        run(&runtime, listener, &served, None, origin, Arc::default(), pending()).await
+    });
     Node { address, cache, _server, _dir }
 }
 

@@ -1,6 +1,7 @@
 //! Writing the files of a staged tree.
 
 mod early_flush;
+mod staged_file;
 mod throttle;
 
 use std::fs::File;
@@ -16,11 +17,12 @@ use rustix::fs::{FallocateFlags, Mode, OFlags};
 use rustix::io::Errno;
 
 use self::early_flush::EarlyFlush;
+use self::staged_file::{CloseFailure, StagedFile};
 use self::throttle::Throttle;
 use super::Sink;
 use super::cache::Reservation;
 use crate::diff::FilePosition;
-use crate::disk::{Space, is_full, start_write_back};
+use crate::disk::{self, Space, is_full, start_write_back};
 use crate::error::{Error, Result};
 use crate::format::manifest::{Manifest, Node};
 use crate::format::span::{SPAN_BYTES, span_count};
@@ -30,7 +32,6 @@ use crate::runtime::Runtime;
 const MOST_KEPT_OPEN: usize = 128;
 /// Other processes that share the cache may take the room first.
 const MOST_EVICTIONS_PER_WRITE: usize = 16;
-const STAGED_MODE: Mode = Mode::RUSR.union(Mode::WUSR);
 
 pub struct TreeWriter {
     root: Arc<dyn AsFd + Send + Sync>,
@@ -39,6 +40,8 @@ pub struct TreeWriter {
     manifest: Arc<Manifest>,
     states: Vec<Mutex<State>>,
     kept_open: AtomicUsize,
+    most_kept_open: usize,
+    close_failure: CloseFailure,
     will_flush: bool,
     early_flush: Option<EarlyFlush>,
     throttle: Option<Throttle>,
@@ -48,7 +51,7 @@ pub struct TreeWriter {
 #[derive(Default)]
 struct State {
     exists: bool,
-    handle: Option<Arc<File>>,
+    handle: Option<Arc<StagedFile>>,
     verified_spans: usize,
 }
 
@@ -69,6 +72,8 @@ impl TreeWriter {
             manifest: manifest.clone(),
             states: manifest.files().map(|_| Mutex::default()).collect(),
             kept_open: 0.into(),
+            most_kept_open: disk::descriptors(MOST_KEPT_OPEN),
+            close_failure: CloseFailure::default(),
             will_flush,
             throttle: Throttle::for_writing(manifest.logical_bytes(), runtime),
             reservation: None,
@@ -98,9 +103,14 @@ impl TreeWriter {
         write()
     }
 
-    /// Waits for the flushes that began while the tree was written. Call it on the disk pool,
-    /// before publishing.
+    /// Closes the files and waits for the flushes that began while they were written. Call it on
+    /// the disk pool, before publishing.
     pub fn finish(&self) -> Result<()> {
+        self.states.iter().for_each(|state| state.lock().handle = None);
+        if let Some((number, source)) = self.close_failure.lock().take() {
+            return Err(self.failed("write", number, &source));
+        }
+        self.reservation.iter().for_each(Reservation::settle);
         let outcome = self.early_flush.as_ref().map_or(Ok(()), EarlyFlush::finish);
         outcome.map_err(|source| Error::io("flush", &self.reported_root, &source))
     }
@@ -113,8 +123,16 @@ impl TreeWriter {
         )
     }
 
+    /// As near to the final mode as lets us write, for filesystems that cannot change it later.
+    fn staged_mode(&self, path: &str) -> Mode {
+        match self.manifest.entry(path).map(|entry| &entry.node) {
+            Some(Node::File { mode, .. }) => Mode::from_raw_mode(mode | 0o600),
+            _ => Mode::from_raw_mode(0o600),
+        }
+    }
+
     /// `is_only_use` says that the caller is going to write the whole file at once.
-    fn open(&self, number: u32, is_only_use: bool) -> std::io::Result<Arc<File>> {
+    fn open(&self, number: u32, is_only_use: bool) -> std::io::Result<Arc<StagedFile>> {
         let mut state = self.states[number as usize].lock();
         if let Some(handle) = &state.handle {
             return Ok(handle.clone());
@@ -122,18 +140,20 @@ impl TreeWriter {
         let entry = self.manifest.file(number as usize);
         let create = if state.exists { OFlags::empty() } else { OFlags::CREATE | OFlags::EXCL };
         let flags = OFlags::RDWR | OFlags::NOFOLLOW | OFlags::CLOEXEC | create;
-        let open = || Ok(rustix::fs::openat(&self.root, entry.path, flags, STAGED_MODE)?);
-        let file = Arc::new(File::from(self.with_room(0, open)?));
+        let mode = self.staged_mode(entry.path);
+        let open = || Ok(rustix::fs::openat(&self.root, entry.path, flags, mode)?);
+        let file = StagedFile::new(self.with_room(0, open)?.into(), number, &self.close_failure);
         if !std::mem::replace(&mut state.exists, true) {
             self.reservation.iter().for_each(|it| it.spend(Space::of_file(entry.size)));
             if !is_only_use {
-                // Whatever the umask, we must be able to open it again.
-                rustix::fs::fchmod(&file, STAGED_MODE)?;
+                // Whatever the umask, we must be able to open it again. If it matters that this
+                // fails, that will say so.
+                let _ = rustix::fs::fchmod(&**file, mode);
                 self.with_room(entry.size, || reserve(&file, entry.size))?;
             }
         }
         if !is_only_use && state.verified_spans < span_count(entry.size) {
-            if self.kept_open.fetch_add(1, Relaxed) < MOST_KEPT_OPEN {
+            if self.kept_open.fetch_add(1, Relaxed) < self.most_kept_open {
                 state.handle = Some(file.clone());
             } else {
                 self.kept_open.fetch_sub(1, Relaxed);
@@ -158,11 +178,17 @@ pub fn space_needed(manifest: &Manifest) -> Space {
 fn reserve(file: &File, size: u64) -> std::io::Result<()> {
     if size > SPAN_BYTES {
         match rustix::fs::fallocate(file, FallocateFlags::empty(), 0, size) {
-            Err(Errno::OPNOTSUPP | Errno::NOSYS | Errno::INVAL | Errno::INTR) => {}
+            Err(Errno::OPNOTSUPP | Errno::NOSYS | Errno::INVAL | Errno::PERM | Errno::INTR) => {}
             outcome => return Ok(outcome?),
         }
     }
-    file.set_len(size)
+    match file.set_len(size) {
+        // Some filesystems make a file longer only by writing to it.
+        Err(error) if disk::is_unsupported(&error) || error.raw_os_error() == Some(libc::EPERM) => {
+            size.checked_sub(1).map_or(Ok(()), |last| file.write_all_at(&[0], last))
+        }
+        outcome => outcome,
+    }
 }
 
 impl Sink for TreeWriter {

@@ -4,12 +4,12 @@
 //! container's memory limit. Left alone, a large file would get the process killed.
 
 use std::collections::BTreeSet;
-use std::fs::File;
 use std::io;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::staged_file::StagedFile;
 use crate::disk::{await_write_back, start_write_back};
 use crate::runtime::Runtime;
 
@@ -56,7 +56,7 @@ impl Throttle {
         &self,
         file: u32,
         bytes: usize,
-        open: impl Fn(u32) -> io::Result<Arc<File>>,
+        open: impl Fn(u32) -> io::Result<Arc<StagedFile>>,
     ) -> io::Result<()> {
         let Some(window) = self.window() else { return Ok(()) };
         {
@@ -73,9 +73,9 @@ impl Throttle {
             return Ok(());
         }
         for &number in leaving.iter() {
-            await_write_back(&*open(number)?)?;
+            await_write_back(&**open(number)?)?;
         }
         *leaving = std::mem::take(&mut *self.filling.lock()).1;
-        leaving.iter().try_for_each(|&number| start_write_back(&*open(number)?, None))
+        leaving.iter().try_for_each(|&number| start_write_back(&**open(number)?, None))
     }
 }

@@ -1,0 +1,103 @@
+//! Comparing what is at a destination with what is wanted there.
+
+use super::WantedTree;
+use super::paths::{DestinationPaths, Sidecar};
+use super::receipt::{self, Published, Receipt};
+use crate::error::{Error, Kind, Result, Setting};
+use crate::runtime::Operation;
+use crate::text::escaped;
+use crate::tree::{CompareOptions, Differences, compare_with};
+
+pub enum Verdict {
+    /// The destination is exactly what is wanted. Without a receipt, someone else put it there.
+    Current(Option<Receipt>),
+    /// The tree has to be delivered, in place of `old` if there is one.
+    Needed { old: Option<Published> },
+}
+
+/// What a destination holds.
+pub enum Occupant {
+    Nothing,
+    Published(Receipt),
+    Foreign,
+}
+
+pub fn occupant(paths: &DestinationPaths) -> Result<Occupant> {
+    // Entries that were only partly moved in are removed by whoever takes the lock next.
+    let is_unfinished = || paths.is_into && paths.has(Sidecar::NextReceipt);
+    if !paths.is_occupied()? || is_unfinished() {
+        return Ok(Occupant::Nothing);
+    }
+    Ok(receipt::current(paths).map_or(Occupant::Foreign, Occupant::Published))
+}
+
+pub async fn judge(
+    op: &Operation,
+    paths: &DestinationPaths,
+    wanted: &WantedTree,
+    replace: bool,
+) -> Result<Verdict> {
+    let at = paths.clone();
+    let receipt = match op.disk().run(move || occupant(&at)).await? {
+        Occupant::Nothing => return Ok(Verdict::Needed { old: None }),
+        Occupant::Published(receipt) => Some(receipt),
+        Occupant::Foreign => None,
+    };
+    let published = |it: &Receipt| Published { dir: paths.dest.clone(), record: it.record.clone() };
+    let replacing = Verdict::Needed { old: receipt.as_ref().map(published) };
+    let is_other = |it: &Receipt| it.record.manifest.entries() != wanted.manifest.entries();
+    if replace && receipt.as_ref().is_some_and(is_other) {
+        return Ok(replacing);
+    }
+    let options = CompareOptions {
+        stop_early: true,
+        ignore_modes: receipt.as_ref().is_some_and(|it| !it.keeps_modes),
+        is_into: paths.is_into,
+    };
+    let compared = compare_with(op, &wanted.manifest, &paths.dest, options).await;
+    let (receipt, differences) = match (receipt, compared) {
+        (receipt, Ok(differences)) if differences.is_empty() => {
+            return Ok(Verdict::Current(receipt));
+        }
+        (_, Err(error)) if error.kind != Kind::Denied => return Err(error),
+        (None, _) => return Err(paths.foreign()),
+        _ if replace => return Ok(replacing),
+        (Some(receipt), compared) => (receipt, compared?),
+    };
+    let holds = match &receipt.subset_of {
+        _ if !is_other(&receipt) => {
+            format!("a damaged copy of this artifact ({})", example(&differences))
+        }
+        None if receipt.artifact().digest() == wanted.artifact().digest() => {
+            "all of this artifact, and not only the paths asked for".into()
+        }
+        _ => describe(&receipt, Some(wanted)),
+    };
+    Err(in_use(paths, &holds))
+}
+
+/// Completes "it holds …".
+pub fn describe(receipt: &Receipt, wanted: Option<&WantedTree>) -> String {
+    let digest = receipt.artifact().digest();
+    let artifact = match wanted.map(|wanted| wanted.artifact().digest() == digest) {
+        Some(true) => "this artifact".into(),
+        Some(false) => format!("another artifact, {digest}"),
+        None => digest.to_string(),
+    };
+    match &receipt.subset_of {
+        Some(subset) => format!("only '{}' of {artifact}", escaped(subset.include.join("', '"))),
+        None => artifact,
+    }
+}
+
+pub fn in_use(paths: &DestinationPaths, holds: &str) -> Error {
+    Error::new(Kind::Exists, format!("{} holds {holds}", escaped(paths.dest.display())))
+        .adjust(Setting::Destination, "pass --replace to swap it, or choose another folder")
+}
+
+fn example(Differences { damaged, missing, extra }: &Differences) -> String {
+    [(damaged, "differs"), (missing, "is missing"), (extra, "is extra")]
+        .into_iter()
+        .find_map(|(paths, fault)| Some(format!("{} {fault}", escaped(paths.first()?))))
+        .unwrap_or_default()
+}
