@@ -16,6 +16,8 @@ mod fetch;
 mod format;
 #[cfg(feature = "kubernetes")]
 mod kubernetes;
+#[cfg(test)]
+mod layers;
 mod names;
 mod node;
 mod ops;
@@ -26,6 +28,8 @@ mod runtime;
 mod signing;
 #[cfg(test)]
 mod simulation;
+#[cfg(test)]
+mod soak;
 mod store;
 mod text;
 mod tree;
