@@ -2,13 +2,14 @@
 
 use std::io::Write;
 
-use clap::error::ErrorKind;
+use clap::error::{ContextKind, ErrorKind};
 use clap::{CommandFactory, Parser};
 
 use super::commands::Command;
 use super::console::Console;
 use super::global::Global;
 use super::output::Output;
+use super::suggest::nearest_flag;
 use crate::error::Error;
 use crate::text::escaped;
 
@@ -44,6 +45,8 @@ pub fn parse() -> Result<Cli, u8> {
     let cause = if refusal.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
         let _ = std::io::stderr().write_all(text.as_bytes());
         "no command was given".into()
+    } else if let Some(cause) = unknown_flag(&refusal) {
+        cause
     } else {
         let is_said = |line: &String| !line.starts_with("Usage:") && !line.starts_with("For more");
         let said: Vec<_> = lines.by_ref().take_while(is_said).collect();
@@ -62,6 +65,30 @@ pub fn parse() -> Result<Cli, u8> {
         output.set("ready", &false);
     }
     Err(output.emit(Err(Error::invalid(cause).hint(help)), None))
+}
+
+/// Unlike clap, this also knows other tools' names for a flag, and long flags with one dash.
+fn unknown_flag(refusal: &clap::Error) -> Option<String> {
+    let found = refusal.get(ContextKind::InvalidArg)?.to_string();
+    if refusal.kind() != ErrorKind::UnknownArgument || !found.starts_with('-') {
+        return None;
+    }
+    let words: Vec<_> =
+        std::env::args_os().skip(1).filter_map(|it| it.into_string().ok()).collect();
+    // Of `-replace`, clap reports `-r`.
+    let typed = words.iter().find(|word| !found.starts_with("--") && word.starts_with(&found));
+    let typed = typed.and_then(|word| word.split('=').next()).unwrap_or(&found);
+    let cli = Cli::command();
+    let mut commands = vec![&cli];
+    for word in &words {
+        commands.extend(commands[commands.len() - 1].find_subcommand(word));
+    }
+    // A real flag in the wrong place is for clap to explain.
+    let flag = nearest_flag(&commands, typed).filter(|flag| typed != format!("--{flag}"))?;
+    Some(format!(
+        "unexpected argument '{}' found; a similar argument exists: '--{flag}'",
+        escaped(typed)
+    ))
 }
 
 /// The command in arguments that do not parse: the first word that names one.

@@ -18,7 +18,8 @@ use crate::text::{escaped, size};
 const BAR_AFTER: Duration = Duration::from_millis(300);
 const BAR_EVERY: Duration = Duration::from_millis(100);
 const LINE_EVERY: Duration = Duration::from_secs(3);
-const BAR: &str = "{msg} {wide_bar} {decimal_bytes} of {decimal_total_bytes} ({percent}%)";
+const BAR: &str = "{msg} {wide_bar} {decimal_bytes} of {decimal_total_bytes} ({percent}%), \
+                   {decimal_bytes_per_sec}, {eta} left";
 
 #[derive(Clone)]
 pub struct Console {
@@ -87,6 +88,11 @@ impl Console {
                     let style = ProgressStyle::with_template(BAR).expect("the template is valid");
                     ProgressBar::new(total).with_style(style)
                 });
+                // The rate of one step says nothing about the next.
+                if bar.message() != label || done < bar.position() {
+                    bar.set_position(done);
+                    bar.reset_eta();
+                }
                 bar.set_length(total);
                 bar.set_position(done);
                 bar.set_message(label);

@@ -9,15 +9,18 @@ mod global;
 mod input;
 mod invocation;
 mod keys;
+mod miss;
 mod output;
 mod selection;
 mod source_tree;
 mod sources;
 mod stop;
 mod store;
+mod suggest;
 mod table;
 mod values;
 
+use std::panic;
 use std::process::ExitCode;
 use std::sync::Arc;
 
@@ -25,7 +28,7 @@ use self::args::Cli;
 use self::console::Console;
 use self::invocation::Invocation;
 use self::output::Output;
-use crate::error::{Error, Kind};
+use crate::error::{Error, Kind, Result};
 use crate::runtime::{Limits, Runtime};
 
 /// Runs the command that the process's arguments name, and returns its exit code.
@@ -41,19 +44,9 @@ pub fn run() -> ExitCode {
         false => Console::install(global.quiet, global.verbose),
     };
     let output = Output::new(global.json || command.always_prints_json(), console.clone());
-    let executor = tokio::runtime::Builder::new_multi_thread()
-        // These only move bytes, and more of them would mostly wake each other.
-        .worker_threads(limits.threads.div_ceil(2))
-        .enable_all()
-        .build();
-    let executor = match executor {
+    let executor = match start_executor(&limits) {
         Ok(executor) => executor,
-        Err(cause) => {
-            let error = Error::new(Kind::Unavailable, format!("cannot start: {cause}"));
-            return output
-                .emit(Err(error.hint("raise the limits on threads and open files")), None)
-                .into();
-        }
+        Err(error) => return output.emit(Err(error), None).into(),
     };
     let scope = Runtime::new(limits).begin();
     let invocation = Arc::new(Invocation::new(scope.op().clone(), global, output));
@@ -64,6 +57,23 @@ pub fn run() -> ExitCode {
     // Whatever is still blocked, such as a name lookup, is not worth waiting for.
     executor.shutdown_background();
     code.into()
+}
+
+fn start_executor(limits: &Limits) -> Result<tokio::runtime::Runtime> {
+    // The workers only move bytes, and more of them would mostly wake each other.
+    let workers = limits.threads.div_ceil(2);
+    let build =
+        || tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build();
+    // tokio panics if it can start no thread.
+    let hook = panic::take_hook();
+    panic::set_hook(Box::new(|_| {}));
+    let built = panic::catch_unwind(build);
+    panic::set_hook(hook);
+    let built = built.unwrap_or_else(|_| Err(std::io::Error::other("no thread can be started")));
+    built.map_err(|cause| {
+        Error::new(Kind::Unavailable, format!("cannot start: {cause}"))
+            .hint("raise the limits on threads and open files")
+    })
 }
 
 /// glibc hands each large buffer back to the kernel when it is freed, and the next one is faulted in

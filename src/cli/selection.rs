@@ -1,20 +1,35 @@
 //! Reading a request, and showing people how the candidates compared with it.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use clap::Args;
 
-use super::input::{name_of, read_bytes};
+use super::cache::CacheArgs;
+use super::input::{name_of, read_bytes, read_text};
 use super::output::Output;
 use super::table::Table;
 use crate::digest::Digest;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::names::{Candidate, RefName};
-use crate::ops::select::{Query, Rejected, Selection, brief};
+use crate::ops::select::{Prefer, Query, Rejected, Selection, Tolerance, brief};
 use crate::profile::{self, Assignment, MAX_PROFILE_BYTES, Profile};
 use crate::runtime::Operation;
 
-const NEAREST_SHOWN: usize = 5;
+/// How many rejected candidates people are shown without -v.
+const SHOWN_WITH_A_WINNER: usize = 3;
+const SHOWN_WITHOUT: usize = 5;
+/// Room for about a hundred thousand refs.
+const MAX_CANDIDATES_BYTES: u64 = 16 << 20;
+
+#[derive(Args)]
+pub struct CandidateArgs {
+    /// Refs, digests, or patterns in which * matches any text
+    #[arg(required_unless_present = "candidates_from", value_name = "CANDIDATE")]
+    candidates: Vec<Candidate>,
+    /// Read further candidates from a file, one a line; - reads standard input
+    #[arg(long, value_name = "FILE", help_heading = "Selection")]
+    candidates_from: Option<PathBuf>,
+}
 
 #[derive(Args)]
 #[command(next_help_heading = "Selection")]
@@ -22,9 +37,60 @@ pub struct SelectionArgs {
     /// Override a field of the request, such as firmware=2026.4.0 or extra.driver=1.2
     #[arg(long, value_name = "FIELD=VALUE", requires = "request")]
     set: Vec<Assignment>,
+    /// Override a field with the text of a file, such as one under /sys
+    #[arg(long, value_name = "FIELD=PATH", requires = "request", value_parser = field_and_path)]
+    set_file: Vec<(String, PathBuf)>,
     /// Also accept a larger batch and sequence; the smallest shape wins
     #[arg(long, requires = "request")]
     allow_padding: bool,
+    /// Among equal matches, take the lowest digest (the default), the first candidate given, or the ref that moved last
+    #[arg(long, value_name = "digest|order|newest", requires = "request")]
+    prefer: Option<Prefer>,
+    /// Fail if only their digests tell the best matches apart
+    #[arg(long, requires = "request")]
+    unique: bool,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Selection")]
+pub struct ToleranceArgs {
+    /// If the store does not answer within 10s, use what the same names last resolved to in the cache
+    #[arg(long)]
+    stale_ok: bool,
+    /// If the store has no such build, leave an empty destination and succeed
+    #[arg(long)]
+    allow_miss: bool,
+}
+
+fn field_and_path(text: &str) -> Result<(String, PathBuf)> {
+    let (field, path) =
+        text.split_once('=').filter(|(_, path)| !path.is_empty()).ok_or_else(|| {
+            Error::invalid("it names no file")
+                .hint("write FIELD=PATH, such as firmware=/etc/npu/firmware")
+        })?;
+    Ok((Assignment::check_field(field)?, path.into()))
+}
+
+impl CandidateArgs {
+    /// Those on the command line, and then those in the file.
+    pub async fn read(self, op: &Operation) -> Result<Vec<Candidate>> {
+        let Self { mut candidates, candidates_from: Some(file) } = self else {
+            return Ok(self.candidates);
+        };
+        let parse = |text: &str| {
+            let lines = text.lines().map(str::trim).zip(1..).filter(|(line, _)| !line.is_empty());
+            let parse_line = |(line, number): (&str, usize)| {
+                line.parse().map_err(|error: Error| error.about(format!("line {number}")))
+            };
+            lines.map(parse_line).collect::<Result<Vec<Candidate>>>()
+        };
+        candidates.extend(read_text(op, &file, MAX_CANDIDATES_BYTES, parse).await?);
+        if candidates.is_empty() {
+            let cause = format!("{} lists no candidate", name_of(&file));
+            return Err(Error::invalid(cause).hint("write one ref, digest or pattern a line"));
+        }
+        Ok(candidates)
+    }
 }
 
 impl SelectionArgs {
@@ -34,22 +100,51 @@ impl SelectionArgs {
         request: &Path,
         candidates: Vec<Candidate>,
     ) -> Result<Query> {
-        let request = read_profile(op, request, &self.set).await?;
-        Ok(Query { allow_padding: self.allow_padding, ..Query::new(candidates, request) })
+        let mut sets = Vec::new();
+        for (field, file) in &self.set_file {
+            let assign = |text: &str| Assignment::new(field, text.trim());
+            sets.push(read_text(op, file, MAX_PROFILE_BYTES as u64, assign).await?);
+        }
+        // What is typed overrides what is read.
+        sets.extend(self.set.iter().cloned());
+        Ok(Query {
+            allow_padding: self.allow_padding,
+            prefer: self.prefer.unwrap_or_default(),
+            unique: self.unique,
+            ..Query::new(candidates, read_profile(op, request, &sets).await?)
+        })
+    }
+}
+
+impl ToleranceArgs {
+    pub fn tolerance(&self, cache: &CacheArgs) -> Result<Tolerance> {
+        if self.stale_ok {
+            cache.require().map_err(|error| error.about("--stale-ok needs a cache"))?;
+        }
+        Ok(Tolerance { stale_ok: self.stale_ok, allow_miss: self.allow_miss })
     }
 }
 
 /// Reads a profile from a file, or from standard input if the name is `-`.
 pub async fn read_profile(op: &Operation, file: &Path, sets: &[Assignment]) -> Result<Profile> {
     let bytes = read_bytes(op, file, MAX_PROFILE_BYTES as u64).await?;
-    profile::parse(&bytes, sets).map_err(|error| error.about(name_of(file)))
+    let profile = profile::parse(&bytes, sets).map_err(|error| error.about(name_of(file)))?;
+    if let Some(warning) = profile.warning() {
+        tracing::warn!("{}", warning.about(name_of(file)));
+    }
+    Ok(profile)
 }
 
 /// Adds the selection to the output, as soon as it is known.
 pub fn show_selection(output: &Output, selection: &Selection) {
     output.set("selection", selection);
     if !selection.rejected.is_empty() {
-        output.sum_up(rejections(&selection.nearest_rejections()));
+        let shown = match selection.manifest {
+            _ if tracing::enabled!(tracing::Level::DEBUG) => usize::MAX,
+            Some(_) => SHOWN_WITH_A_WINNER,
+            None => SHOWN_WITHOUT,
+        };
+        output.sum_up(rejections(&selection.nearest_rejections(), shown));
     }
     let Some(winner) = selection.manifest else { return };
     let request = &selection.profile;
@@ -69,9 +164,9 @@ pub fn describe(digest: Digest, refs: &[RefName]) -> String {
     }
 }
 
-fn rejections(rejected: &[&Rejected]) -> String {
+fn rejections(rejected: &[&Rejected], shown: usize) -> String {
     let mut table = Table::new(["REJECTED", "FIELD", "WANTED", "FOUND"]);
-    for candidate in rejected.iter().take(NEAREST_SHOWN) {
+    for candidate in rejected.iter().take(shown) {
         let mut label = candidate.label();
         if candidate.mismatches.is_empty() {
             table.row([label.clone(), "-".into(), "-".into(), candidate.reasons.join(", ")]);
@@ -81,8 +176,8 @@ fn rejections(rejected: &[&Rejected]) -> String {
             table.row([std::mem::take(&mut label), mismatch.field.clone(), wanted, found]);
         }
     }
-    match rejected.len().saturating_sub(NEAREST_SHOWN) {
-        0 => table.render(),
-        more => format!("{}and {more} more, which the JSON report lists", table.render()),
+    match rejected.len().saturating_sub(shown) {
+        0 => table.render_for_stderr(),
+        more => format!("{}and {more} more, which -v lists", table.render_for_stderr()),
     }
 }

@@ -1,7 +1,8 @@
 //! Running a command until it ends, times out or is told to stop.
 
 use std::future::pending;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
+use std::thread;
 use std::time::Duration;
 
 use futures::FutureExt;
@@ -11,24 +12,19 @@ use tokio::time::sleep;
 use super::commands::Command;
 use super::invocation::Invocation;
 use crate::error::{Error, Kind};
-use crate::runtime::{CLEANUP_TIMEOUT, Scope, Task};
+use crate::runtime::{CLEANUP_TIMEOUT, Scope};
 
 /// For clean-up after a signal, or when the store is in trouble. What is left expires or is collected.
 const HASTY_CLEANUP_TIMEOUT: Duration = Duration::from_secs(1);
 /// After a signal we are gone by then, leaving any clean-up to the next run.
-const HARD_STOP: Duration = Duration::from_millis(1800);
+const HARD_STOP: Duration = Duration::from_millis(1700);
+/// How long the output may then take.
+const LAST_WORDS: Duration = Duration::from_millis(200);
 
 /// Returns the exit code, having written the output.
 pub async fn supervise(invocation: &Arc<Invocation>, scope: Scope, command: Command) -> u8 {
     let signalled = first_signal().shared();
-    let _watchdog = Task::spawn({
-        let (invocation, signalled) = (invocation.clone(), signalled.clone());
-        async move {
-            let number = signalled.await;
-            sleep(HARD_STOP).await;
-            std::process::exit(invocation.output.emit(Err(cancelled(number)), Some(number)).into())
-        }
-    });
+    start_watchdog(invocation);
     let timed_out = async {
         let Some(limit) = invocation.global.timeout else { return pending().await };
         sleep(limit).await;
@@ -61,8 +57,34 @@ pub async fn supervise(invocation: &Arc<Invocation>, scope: Scope, command: Comm
     invocation.output.emit(outcome, signal)
 }
 
+/// Ends the process soon after a signal, whatever it is waiting for. It has a thread and an executor
+/// of its own, since a write to a full pipe can block any other.
+fn start_watchdog(invocation: &Arc<Invocation>) {
+    let Ok(executor) = tokio::runtime::Builder::new_current_thread().enable_io().build() else {
+        return;
+    };
+    let signalled = {
+        let _entered = executor.enter();
+        first_signal()
+    };
+    let invocation = invocation.clone();
+    let watch = move || {
+        let number = executor.block_on(signalled);
+        thread::sleep(HARD_STOP);
+        let (emitted, done) = mpsc::channel();
+        let emit =
+            move || emitted.send(invocation.output.emit(Err(cancelled(number)), Some(number)));
+        let _ = thread::Builder::new().spawn(emit);
+        let code = done.recv_timeout(LAST_WORDS).unwrap_or(128 + number);
+        // SAFETY: it takes no pointers. Unlike `exit`, it does not try to flush standard output.
+        unsafe { libc::_exit(code.into()) }
+    };
+    // Without it a signal still ends the command, only perhaps later.
+    let _ = thread::Builder::new().name("onggi-watchdog".into()).spawn(watch);
+}
+
 /// Installs the handlers at once. Without them, PID 1 would ignore both signals.
-fn first_signal() -> impl Future<Output = u8> + Send {
+fn first_signal() -> impl Future<Output = u8> + Send + use<> {
     let waits = [SignalKind::terminate(), SignalKind::interrupt()].map(|kind| {
         let listener = signal(kind);
         async move {

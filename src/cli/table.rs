@@ -1,6 +1,8 @@
-//! Columns for people, aligned in any script.
+//! Columns for people, aligned in any script, and wrapped to fit a terminal.
 
-use unicode_width::UnicodeWidthStr;
+use std::os::fd::AsFd;
+
+use comfy_table::{ColumnConstraint, ContentArrangement, presets};
 
 use crate::text::escaped;
 
@@ -20,24 +22,40 @@ impl Table {
         self.rows.push(cells.into_iter().map(escaped).collect());
     }
 
+    /// For standard output. A pipe gets one line for each row.
     pub fn render(&self) -> String {
-        let mut widths = Vec::new();
-        for row in &self.rows {
-            widths.resize(widths.len().max(row.len()), 0);
-            for (width, cell) in widths.iter_mut().zip(row) {
-                *width = cell.width().max(*width);
+        self.render_within(terminal_width(std::io::stdout()))
+    }
+
+    pub fn render_for_stderr(&self) -> String {
+        self.render_within(terminal_width(std::io::stderr()))
+    }
+
+    fn render_within(&self, width: Option<u16>) -> String {
+        if self.rows.is_empty() {
+            return String::new();
+        }
+        let mut table = comfy_table::Table::new();
+        table.load_style(presets::NOTHING).add_rows(&self.rows);
+        if let Some(width) = width {
+            table.set_content_arrangement(ContentArrangement::Dynamic).set_width(width);
+        }
+        let columns = table.column_count();
+        for (index, column) in table.column_iter_mut().enumerate() {
+            column.set_padding((0, if index + 1 == columns { 0 } else { 2 }));
+            // A short digest stays in one piece, to be copied.
+            let is_short_digest = |cell: &String| cell.starts_with("sha256:") && cell.len() < 24;
+            if self.rows.iter().rev().filter_map(|row| row.get(index)).any(is_short_digest) {
+                column
+                    .set_constraint(ColumnConstraint::LowerBoundary(comfy_table::Width::Fixed(21)));
             }
         }
-        let mut text = String::new();
-        for row in &self.rows {
-            let padded = |(cell, width): (&String, &usize)| {
-                format!("{cell}{}", " ".repeat(width - cell.width() + 2))
-            };
-            text += row.iter().zip(&widths).map(padded).collect::<String>().trim_end();
-            text.push('\n');
-        }
-        text
+        table.trim_fmt() + "\n"
     }
+}
+
+fn terminal_width(stream: impl AsFd) -> Option<u16> {
+    rustix::termios::tcgetwinsize(stream).ok().map(|size| size.ws_col).filter(|&width| width > 0)
 }
 
 #[cfg(test)]
@@ -49,6 +67,18 @@ mod tests {
         let mut table = Table::new(["REF", "SIZE"]);
         table.row(["라마", "1"]);
         table.row(["a\tb", "2"]);
-        assert_eq!(table.render(), "REF   SIZE\n라마  1\na\\tb  2\n");
+        assert_eq!(table.render_within(None), "REF   SIZE\n라마  1\na\\tb  2\n");
+    }
+
+    #[test]
+    fn a_narrow_terminal_gets_all_the_text_and_whole_digests() {
+        let (name, digest) = ("llama/".repeat(12), "sha256:0123456789ab");
+        let mut table = Table::new(["REF", "DIGEST", "SIZE"]);
+        table.row([&name, digest, "274.1 MB"]);
+        let text = table.render_within(Some(50));
+        assert!(text.lines().all(|line| line.len() <= 50) && text.contains(digest), "{text}");
+        let pieces = text.lines().skip(1).map(|line| line.split(' ').next().unwrap());
+        assert_eq!(pieces.collect::<String>(), name);
+        assert_eq!(table.render_within(None).lines().count(), 2);
     }
 }

@@ -2,7 +2,7 @@
 //! so that a warm cache works while the store is down.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
@@ -39,6 +39,8 @@ type Opened = (Arc<Store>, Arc<Option<Lease>>);
 /// One operation's access to its [`Sources`].
 pub struct Fetcher {
     op: Operation,
+    handle: StoreHandle,
+    offered: OnceLock<Arc<Manifest>>,
     store: Shared<BoxFuture<'static, Result<Opened>>>,
     pub(super) cache: Option<Arc<Cache>>,
     pub(super) peers: Option<Arc<Roster>>,
@@ -53,13 +55,15 @@ impl Fetcher {
         let opened = async move {
             let store = handle.open(&opener).await?;
             let lease = match lease {
-                Some(holds) => Some(store.lease(holds).await?),
+                Some(holds) => Some(store.lease_to_read(holds).await?),
                 None => None,
             };
             Ok((store, Arc::new(lease)))
         };
         Arc::new(Self {
             op: op.clone(),
+            handle: sources.store.clone(),
+            offered: OnceLock::new(),
             store: opened.boxed().shared(),
             cache: sources.cache.clone(),
             peers: sources.peers.as_deref().map(Peers::roster),
@@ -77,6 +81,11 @@ impl Fetcher {
 
     pub async fn store(&self) -> Result<Arc<Store>> {
         self.store.clone().await.map(|(store, _)| store)
+    }
+
+    /// Tells this store from others, without asking it anything.
+    pub async fn store_identity(&self) -> Result<String> {
+        self.handle.identity(&self.op).await
     }
 
     /// The digest of a trusted artifact. A digest that the cache knows does not open the store.
@@ -97,7 +106,7 @@ impl Fetcher {
         Some(self.op.cpu().run(move || work(&cache)).await)
     }
 
-    /// The same for work that walks the whole cache or evicts from it.
+    /// The same for work that may walk the whole cache or evict from it, as keeping anything may.
     pub async fn maintain_cache<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Arc<Cache>) -> T + Send + 'static,
@@ -106,13 +115,26 @@ impl Fetcher {
         Some(self.op.disk().run(move || work(&cache)).await)
     }
 
+    /// Adds a manifest that is at hand, such as that of the destination's receipt.
+    pub fn offer(&self, manifest: Arc<Manifest>) {
+        let _ = self.offered.set(manifest);
+    }
+
+    /// The manifest, if it can be had without the store.
+    pub async fn local_manifest(&self, digest: Digest) -> Option<Arc<Manifest>> {
+        match self.offered.get().filter(|offered| offered.digest() == digest) {
+            Some(offered) => Some(offered.clone()),
+            None => self.on_cache(move |cache| cache.manifest(digest)).await.flatten(),
+        }
+    }
+
     pub async fn manifest(&self, digest: Digest) -> Result<Arc<Manifest>> {
-        if let Some(cached) = self.on_cache(move |cache| cache.manifest(digest)).await.flatten() {
+        if let Some(cached) = self.local_manifest(digest).await {
             return Ok(cached);
         }
         let manifest = self.store().await?.manifest(digest).await?;
         let kept = manifest.clone();
-        self.on_cache(move |cache| cache.keep_manifest(&kept)).await;
+        self.maintain_cache(move |cache| cache.keep_manifest(&kept)).await;
         Ok(manifest)
     }
 
@@ -128,12 +150,12 @@ impl Fetcher {
 
     pub(super) async fn remember(&self, record: &Arc<Record>) {
         let record = record.clone();
-        self.on_cache(move |cache| cache.keep_record(&record)).await;
+        self.maintain_cache(move |cache| cache.keep_record(&record)).await;
     }
 
     pub async fn pin(&self, records: &[Arc<Record>]) -> Option<Pin> {
         let streams = records.iter().flat_map(|record| &record.recipe.streams);
         let streams: BTreeSet<_> = streams.map(|stream| stream.id).collect();
-        self.on_cache(move |cache| cache.pin(streams.into_iter())).await
+        self.maintain_cache(move |cache| cache.pin(streams.into_iter())).await
     }
 }

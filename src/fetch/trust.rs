@@ -11,11 +11,7 @@ impl Fetcher {
     /// Only the bundle is cached, never the verdict, so a key that is withdrawn stops counting at once.
     pub async fn require_trust(&self, digest: Digest) -> Result<()> {
         let Some(keys) = self.trust.clone() else { return Ok(()) };
-        let trusted = keys.clone();
-        let is_cached = self.on_cache(move |cache| {
-            cache.bundles(digest).iter().any(|bundle| trusted.accepts(digest, bundle))
-        });
-        if is_cached.await == Some(true) {
+        if self.require_cached_trust(digest).await.is_ok() {
             return Ok(());
         }
         let store = self.store().await?;
@@ -27,8 +23,17 @@ impl Fetcher {
             store.manifest(digest).await?;
             return Err(untrusted(digest, count));
         };
-        self.on_cache(move |cache| cache.keep_bundle(&accepted)).await;
+        self.maintain_cache(move |cache| cache.keep_bundle(&accepted)).await;
         Ok(())
+    }
+
+    /// The same by the signatures in the cache alone.
+    pub async fn require_cached_trust(&self, digest: Digest) -> Result<()> {
+        let Some(keys) = self.trust.clone() else { return Ok(()) };
+        let is_signed = self.on_cache(move |cache| {
+            cache.bundles(digest).iter().any(|bundle| keys.accepts(digest, bundle))
+        });
+        if is_signed.await == Some(true) { Ok(()) } else { Err(untrusted(digest, 0)) }
     }
 }
 

@@ -3,9 +3,8 @@
 use std::path::Path;
 
 use super::deliver::{self, Delivered, DeliveryOptions, Plan};
-use super::select::{Query, Selection, select};
-use crate::digest::Digest;
-use crate::error::Result;
+use super::select::{Query, Resolved, Selection, Tolerance, resolve_one, select};
+use crate::error::{Kind, Result};
 use crate::fetch::{Fetcher, Sources};
 use crate::names::Artifact;
 use crate::runtime::Operation;
@@ -43,12 +42,21 @@ pub async fn pull(
     op: &Operation,
     sources: &Sources,
     artifact: &Artifact,
+    tolerance: Tolerance,
     dest: &Path,
     options: &DeliveryOptions,
-    on_resolved: impl FnOnce(Digest),
+    on_resolved: impl FnOnce(Resolved),
 ) -> Result<Delivered> {
     let fetcher = Fetcher::new(op, sources, Some(vec![artifact.clone().into()]));
-    let digest = fetcher.resolve(artifact).await?;
-    on_resolved(digest);
-    deliver::deliver(&fetcher, digest, dest, options).await
+    let resolved = resolve_one(&fetcher, artifact, tolerance).await?;
+    on_resolved(resolved);
+    deliver::deliver(&fetcher, resolved.digest, dest, options).await
+}
+
+/// `None` if `outcome` is a miss and that is tolerated.
+pub fn unless_missed<T>(outcome: Result<T>, tolerance: Tolerance) -> Result<Option<T>> {
+    match outcome {
+        Err(error) if tolerance.allow_miss && error.kind == Kind::NoMatch => Ok(None),
+        outcome => outcome.map(Some),
+    }
 }

@@ -2,6 +2,7 @@
 
 #[cfg(feature = "kubernetes")]
 mod agent;
+mod choosing;
 #[cfg(feature = "kubernetes")]
 mod controller;
 mod copy;
@@ -12,6 +13,7 @@ mod gc;
 mod gc_races;
 mod output;
 mod pods;
+mod process;
 mod profiles;
 mod range_plan;
 mod readme;

@@ -5,11 +5,11 @@ use clap::{ArgGroup, Args};
 use crate::cli::cache::Access;
 use crate::cli::delivery::{DeliveryArgs, show_delivery};
 use crate::cli::invocation::Invocation;
-use crate::cli::selection::{SelectionArgs, show_selection};
+use crate::cli::miss::leave_empty;
+use crate::cli::selection::{CandidateArgs, SelectionArgs, ToleranceArgs, show_selection};
 use crate::error::Result;
-use crate::names::Candidate;
-use crate::ops::prepare::{plan, prepare};
-use crate::ops::select::Selection;
+use crate::ops::prepare::{plan, prepare, unless_missed};
+use crate::ops::select::{Query, Selection};
 use crate::text::size;
 
 /// Choose the build that matches a request, and put it into a folder
@@ -29,11 +29,12 @@ pub struct Prepare {
     /// Only say what would be chosen and fetched; write nothing
     #[arg(long)]
     plan_only: bool,
-    /// Refs, digests, or patterns in which * matches any text
-    #[arg(required = true, value_name = "CANDIDATE")]
-    candidates: Vec<Candidate>,
+    #[command(flatten)]
+    candidates: CandidateArgs,
     #[command(flatten)]
     selection: SelectionArgs,
+    #[command(flatten)]
+    tolerance: ToleranceArgs,
     #[command(flatten)]
     delivery: DeliveryArgs,
 }
@@ -42,7 +43,10 @@ impl Prepare {
     pub async fn run(self, invocation: &Invocation) -> Result<()> {
         let Invocation { op, output, .. } = invocation;
         output.set("ready", &false);
-        let query = self.selection.query(op, &self.request, self.candidates).await?;
+        let tolerance = self.tolerance.tolerance(&self.delivery.sources.cache)?;
+        let candidates = self.candidates.read(op).await?;
+        let query =
+            Query { tolerance, ..self.selection.query(op, &self.request, candidates).await? };
         let access = if self.plan_only { Access::ReadOnly } else { Access::Full };
         self.dir.iter().try_for_each(|dest| self.delivery.precheck(invocation, dest))?;
         let sources = self.delivery.sources.open(invocation, access).await?;
@@ -50,11 +54,19 @@ impl Prepare {
         let on_selection = |selection: &Selection| show_selection(output, selection);
         match self.dir.as_deref() {
             Some(dest) if !self.plan_only => {
-                let delivered = prepare(op, &sources, &query, dest, &options, on_selection).await?;
-                show_delivery(invocation, &delivered);
+                let delivered = prepare(op, &sources, &query, dest, &options, on_selection).await;
+                match unless_missed(delivered, tolerance)? {
+                    Some(delivered) => show_delivery(invocation, &delivered),
+                    None => leave_empty(invocation, dest, &options).await?,
+                }
             }
             dest => {
-                let plan = plan(op, &sources, &query, dest, &options, on_selection).await?;
+                let plan = plan(op, &sources, &query, dest, &options, on_selection).await;
+                let Some(plan) = unless_missed(plan, tolerance)? else {
+                    output.set("miss", &true);
+                    output.sum_up("plan: a miss, which would leave the destination empty");
+                    return Ok(());
+                };
                 output.set("plan", &plan);
                 let (fetched, needed) = (size(plan.fetch_bytes), size(plan.disk_bytes));
                 output.sum_up(format!("plan: would fetch {fetched} and need {needed} of disk"));

@@ -27,6 +27,19 @@ impl Cache {
         self.write(&self.bundles_path(bundle.digest), lines.join("\n").as_bytes());
     }
 
+    pub fn resolution(&self, key: Digest) -> Option<Vec<u8>> {
+        self.load(&self.layout.resolutions.join(key.hex()), |bytes| Ok(bytes.to_vec()))
+    }
+
+    pub fn keep_resolution(&self, key: Digest, json: &[u8]) {
+        let path = self.layout.resolutions.join(key.hex());
+        // If there is no room for the new one, the old one must not stand in for it.
+        if self.folder.is_some() && self.resolution(key).is_some_and(|old| old != json) {
+            let _ = std::fs::remove_file(&path);
+        }
+        self.write(&path, json);
+    }
+
     fn bundles_path(&self, digest: Digest) -> PathBuf {
         self.layout.signatures.join(digest.hex())
     }

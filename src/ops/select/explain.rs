@@ -1,0 +1,60 @@
+//! Saying why a selection has no winner.
+
+use serde_json::Value;
+
+use super::Selection;
+use crate::digest::Digest;
+use crate::error::{Error, Kind, Setting};
+use crate::profile;
+use crate::text::{counted, escaped};
+
+fn plain(value: &Value) -> String {
+    match value {
+        Value::Null => "(not set)".into(),
+        Value::String(text) => escaped(text),
+        other => other.to_string(),
+    }
+}
+
+/// Two values of a field, for people. Digests are cut short, unless that would hide their difference.
+pub fn brief(wanted: &Value, found: &Value) -> [String; 2] {
+    let both = [wanted, found].map(plain);
+    let short =
+        both.clone().map(|text| text.parse::<Digest>().map_or(text, |digest| digest.short()));
+    if short[0] == short[1] { both } else { short }
+}
+
+pub fn no_match(selection: &Selection) -> Error {
+    let mut cause = format!("no match among {}", counted(selection.rejected.len(), "candidate"));
+    let mut lacks_profile = false;
+    if let Some(nearest) = selection.nearest_rejections().first() {
+        let explain = |mismatch: &profile::Mismatch| {
+            let [wanted, found] = brief(&mismatch.wanted, &mismatch.found);
+            format!("{} (wanted {wanted}, found {found})", escaped(mismatch.reason()))
+        };
+        let mut reasons: Vec<_> = nearest.mismatches.iter().take(3).map(explain).collect();
+        match nearest.mismatches.len() {
+            0 => reasons.clone_from(&nearest.reasons),
+            1..=3 => {}
+            all => reasons.push(format!("and {} more", all - 3)),
+        }
+        cause += &format!(": for the nearest, {}, {}", nearest.label(), reasons.join(", "));
+        lacks_profile = nearest.mismatches.is_empty() && nearest.error.is_none();
+    }
+    let error = Error::new(Kind::NoMatch, cause);
+    match lacks_profile {
+        true => error.adjust(
+            Setting::Artifact,
+            "push it again with --profile, or fetch it with `onggi pull`",
+        ),
+        false => error.hint("push a build with this profile, or correct the request"),
+    }
+}
+
+/// The tied artifacts by their short digests, which can be typed back.
+pub fn tie(tied: &[Digest]) -> String {
+    const LISTED: usize = 5;
+    let mut names: Vec<_> = tied.iter().take(LISTED).map(Digest::short).collect();
+    names.extend((tied.len() > LISTED).then(|| format!("and {} more", tied.len() - LISTED)));
+    format!("{} builds match equally well: {}", tied.len(), names.join(", "))
+}
