@@ -61,11 +61,10 @@ impl StoreConfig {
 
     /// For a front end: with the settings that the AWS CLI would use in this process's place.
     pub async fn from_environment(location: Location) -> Result<Self> {
-        let s3 = match &location {
-            Location::Folder(_) => S3Settings::default(),
-            Location::S3(_) => S3Settings::from_environment().await?,
-        };
-        Ok(Self { location, s3 })
+        Ok(match location {
+            Location::Folder(_) => Self::new(location),
+            Location::S3(_) => Self { location, s3: S3Settings::from_environment().await? },
+        })
     }
 
     #[cfg(test)]

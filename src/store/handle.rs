@@ -118,3 +118,60 @@ async fn has_header(client: &Client) -> Result<bool> {
         }
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::backend::servers::http::Authority;
+    use crate::backend::servers::proxy::Proxy;
+    use crate::backend::servers::s3::S3;
+    use crate::backend::servers::{ACCESS_KEY, SECRET_KEY};
+
+    fn config(store: &str) -> StoreConfig {
+        StoreConfig::new(store.parse().unwrap()).with_keys(ACCESS_KEY, SECRET_KEY)
+    }
+
+    async fn failure(handle: &StoreHandle) -> Option<String> {
+        handle.open_or_create(&Operation::seeded(1)).await.err().map(|error| error.cause)
+    }
+
+    #[tokio::test]
+    async fn a_store_that_comes_back_is_used_again() {
+        let server = S3::start();
+        let proxy = Proxy::to(server.address());
+        let handle = StoreHandle::new(config(&proxy.store()));
+        proxy.go_down();
+        assert!(failure(&handle).await.unwrap().contains("connection refused"));
+        proxy.come_up();
+        assert_eq!(failure(&handle).await, None);
+    }
+
+    #[tokio::test]
+    async fn a_ca_bundle_that_was_missing_or_wrong_is_read_again() {
+        let (authority, folder) = (Authority::new("ours"), tempfile::tempdir().unwrap());
+        let (server, bundle) = (S3::start_https(&authority), folder.path().join("ca.pem"));
+        let mut config = config(&server.store().replace("&insecure=1", ""));
+        config.s3.ca_bundle = Some(bundle.clone());
+        let handle = StoreHandle::new(config);
+        assert!(failure(&handle).await.unwrap().contains("cannot be read"));
+        std::fs::write(&bundle, Authority::new("other").pem()).unwrap();
+        assert!(failure(&handle).await.unwrap().contains("unknown authority"));
+        std::fs::write(&bundle, authority.pem()).unwrap();
+        assert_eq!(failure(&handle).await, None);
+    }
+
+    #[tokio::test]
+    async fn an_identity_follows_the_place_and_not_its_spelling() {
+        let identity = async |store: &str, endpoint: &str| {
+            let mut config = config(store);
+            config.s3.endpoint = Some(endpoint.into());
+            StoreHandle::new(config).identity(&Operation::seeded(1)).await.unwrap()
+        };
+        let (one, other) = ("http://127.0.0.1:1", "http://127.0.0.1:2");
+        let bucket = identity("s3://bucket/a", one).await;
+        assert_eq!(bucket, identity("s3://bucket/a/?endpoint=127.0.0.1:1&insecure=1", other).await);
+        assert_ne!(bucket, identity("s3://bucket/a", other).await);
+        assert_ne!(bucket, identity("s3://bucket/b", one).await);
+        assert_eq!(identity("./models/", one).await, identity("models", one).await);
+    }
+}

@@ -60,6 +60,18 @@ impl Store {
         self.take_lease(holds, Holder::Reader).await
     }
 
+    /// A shortened digest that names nothing has nothing to hold, and is for selection to report.
+    async fn with_whole_digests(&self, holds: Vec<Candidate>) -> Result<Vec<Candidate>> {
+        let mut whole = Vec::new();
+        for hold in holds {
+            match self.expand_prefixes(vec![hold]).await {
+                Err(error) if error.kind == Kind::NotFound => {}
+                expanded => whole.extend(expanded?),
+            }
+        }
+        Ok(whole)
+    }
+
     async fn take_lease(&self, holds: Vec<Candidate>, holder: Holder) -> Result<Lease> {
         let object = Arc::new(LeaseObject {
             client: self.client.clone(),
@@ -70,7 +82,7 @@ impl Store {
         if !object.may_exist.load(Relaxed) {
             return Ok(Lease { object, _renewal: None });
         }
-        let note = LeaseNote::new(LIVE_SECONDS, holds);
+        let note = LeaseNote::new(LIVE_SECONDS, self.with_whole_digests(holds).await?);
         let first_write = object.clone().create(note.encode().into()).boxed().shared();
         let (leftover, unanswered) = (object.clone(), first_write.clone());
         self.op().on_cleanup(holder.briefly(async move {

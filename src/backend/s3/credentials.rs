@@ -6,7 +6,8 @@ use std::time::{Duration, SystemTime};
 use aws_config::{BehaviorVersion, Region};
 use aws_credential_types::Credentials;
 use aws_credential_types::provider::error::CredentialsError;
-use aws_credential_types::provider::{ProvideCredentials, future};
+use aws_credential_types::provider::{ProvideCredentials, SharedCredentialsProvider, future};
+use futures::FutureExt;
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
@@ -26,7 +27,7 @@ const SOURCE_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Debug)]
 pub enum Provider {
-    Fixed(Credentials),
+    Given(SharedCredentialsProvider),
     Chain { region: Region, transport: Transport },
 }
 
@@ -133,15 +134,17 @@ impl CacheState {
 
 impl Provider {
     async fn fetch(&self) -> Result<Held> {
-        let credentials = match self {
-            Self::Fixed(credentials) => credentials.clone(),
+        let (answer, transport) = match self {
+            Self::Given(source) => (source.provide_credentials().boxed(), None),
             Self::Chain { region, transport } => {
-                timeout(SOURCE_TIMEOUT, ask_chain(region, transport))
-                    .await
-                    .unwrap_or_else(|_| Err(CredentialsError::provider_timed_out(SOURCE_TIMEOUT)))
-                    .map_err(|error| failure::no_credentials(&error, transport.take_status()))?
+                (ask_chain(region, transport).boxed(), Some(transport))
             }
         };
+        let answer = timeout(SOURCE_TIMEOUT, answer).await;
+        let status = transport.and_then(Transport::take_status);
+        let credentials = answer
+            .unwrap_or_else(|_| Err(CredentialsError::provider_timed_out(SOURCE_TIMEOUT)))
+            .map_err(|error| failure::no_credentials(&error, status))?;
         let token = credentials.session_token().unwrap_or_default();
         // The SDK panics on what cannot go into a header, and would print it.
         if !credentials.access_key_id().bytes().chain(token.bytes()).all(|b| b.is_ascii_graphic()) {
@@ -178,5 +181,59 @@ impl ProvideCredentials for CredentialCache {
         future::ProvideCredentials::new(async {
             self.current().await.map_err(CredentialsError::provider_error)
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use aws_credential_types::credential_fn::provide_credentials_fn;
+    use tokio::sync::mpsc;
+
+    use super::*;
+
+    const HOUR: Duration = Duration::from_secs(3600);
+
+    /// The source hangs until it is sent a key to hand out.
+    fn cache(life: Option<Duration>) -> (CredentialCache, mpsc::UnboundedSender<&'static str>) {
+        let (sender, keys) = mpsc::unbounded_channel();
+        let keys = Arc::new(tokio::sync::Mutex::new(keys));
+        let source = provide_credentials_fn(move || {
+            let keys = keys.clone();
+            async move {
+                let key: &str = keys.lock().await.recv().await.unwrap_or_default();
+                let expiry = life.map(|life| SystemTime::now() + life);
+                Ok(Credentials::new(key, "secret", None, expiry, "test"))
+            }
+        });
+        (CredentialCache::new(Provider::Given(SharedCredentialsProvider::new(source))), sender)
+    }
+
+    async fn key(cache: &CredentialCache) -> String {
+        cache.current().await.unwrap().access_key_id().to_owned()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn valid_keys_stay_in_use_while_their_source_hangs() {
+        let (cache, source) = cache(Some(HOUR));
+        source.send("first").unwrap();
+        assert_eq!(key(&cache).await, "first");
+        tokio::time::sleep(HOUR - MARGIN).await;
+        let due = Instant::now();
+        for _ in 0..3 {
+            assert_eq!(key(&cache).await, "first");
+        }
+        assert!(due.elapsed() < BRIEF_WAIT + PAUSE);
+        source.send("second").unwrap();
+        tokio::time::sleep(PAUSE).await;
+        assert_eq!(key(&cache).await, "second");
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn lasting_keys_are_read_again_once_refused() {
+        let (cache, source) = cache(None);
+        source.send("old").and_then(|()| source.send("rotated")).unwrap();
+        assert_eq!([key(&cache).await, key(&cache).await], ["old", "old"]);
+        assert!(!cache.refused());
+        assert_eq!(key(&cache).await, "rotated");
     }
 }

@@ -1,6 +1,7 @@
 //! The SDK's configuration, from the store's address and settings.
 
 use aws_config::{BehaviorVersion, Region};
+use aws_credential_types::provider::SharedCredentialsProvider;
 use aws_sdk_s3::config::retry::RetryConfig;
 use aws_sdk_s3::config::timeout::TimeoutConfig;
 use aws_sdk_s3::config::{
@@ -32,7 +33,9 @@ impl SdkSetup {
         let resolved = resolve(bucket, settings)?;
         let provider = match &settings.credentials {
             CredentialSource::Anonymous => None,
-            CredentialSource::Keys(keys) => Some(Provider::Fixed(keys.clone())),
+            CredentialSource::Keys(keys) => {
+                Some(Provider::Given(SharedCredentialsProvider::new(keys.clone())))
+            }
             CredentialSource::AwsChain => Some(Provider::Chain {
                 region: Region::new(sts_region(bucket, settings).to_owned()),
                 transport: Transport::for_credentials(settings, disk),

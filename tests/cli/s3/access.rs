@@ -1,19 +1,11 @@
 //! Finding the server and being let in.
 
-use super::{PREPARE, PUSH, Scene};
-use crate::support::net::SECRET_KEY;
+use rcgen::{CertificateParams, DnType, date_time_ymd};
+
+use super::{PREPARE, PUSH, Scene, names};
 use crate::support::net::http::Authority;
 use crate::support::net::s3::READ_ONLY_KEY;
-use crate::support::{Outcome, Proxy, Request, S3};
-
-#[track_caller]
-fn names(outcome: Outcome, kind: &str, cause: &str) {
-    let outcome = outcome.fails(kind).never_says(SECRET_KEY).never_says("hunter2");
-    let error = outcome.json()["error"].as_str().unwrap().to_owned();
-    assert!(error.contains(cause) && error.contains("; "), "{outcome}");
-    assert!(!error.contains(['{', '\n']) && !error.contains("gave up"), "{outcome}");
-    assert!(!outcome.stderr.contains('{'), "{outcome}");
-}
+use crate::support::{Proxy, Request, S3};
 
 #[test]
 fn each_mistake_is_named_without_waiting_for_it_to_pass() {
@@ -84,7 +76,7 @@ fn plain_http_needs_no_root_certificates() {
 }
 
 /// A store behind HTTPS. `ca.pem` holds another authority's certificate, then the right one.
-fn private_https() -> Scene {
+pub fn private_https() -> Scene {
     let (Scene { sandbox, .. }, authority) = (Scene::new(), Authority::new("ours"));
     let server = S3::start_https(&authority);
     sandbox.use_store(&server.store().replace("&insecure=1", ""));
@@ -113,10 +105,56 @@ fn a_private_authority_is_trusted_wherever_it_stands_in_the_bundle() {
     names(outcome, "unavailable", "certificate is not valid");
 }
 
+#[test]
+fn the_profiles_ca_bundle_applies_unless_the_variable_names_one() {
+    let scene = private_https();
+    scene.sandbox.write("aws-config", "[default]\nca_bundle = ca.pem\n");
+    scene.sandbox.run(PUSH).ok();
+    let overridden = scene.sandbox.command(PUSH).env("AWS_CA_BUNDLE", "other.pem");
+    names(overridden.run(), "unavailable", "unknown authority");
+}
+
+#[test]
+fn a_servers_own_certificate_is_trusted_if_listed_current_and_for_its_name() {
+    let sandbox = Scene::new().sandbox;
+    let certificate = |common_name, alternative: Option<&str>, years: std::ops::Range<i32>| {
+        let mut params =
+            CertificateParams::new(Vec::from_iter(alternative.map(Into::into))).unwrap();
+        params.distinguished_name.push(DnType::CommonName, common_name);
+        params.not_before = date_time_ymd(years.start, 1, 1);
+        params.not_after = date_time_ymd(years.end, 1, 1);
+        Authority::serving_its_own(params)
+    };
+    let push = |served: &Authority, listed: &Authority| {
+        let server = S3::start_https(served);
+        sandbox.use_store(&server.store().replace("&insecure=1", ""));
+        sandbox.write("own.pem", listed.pem());
+        sandbox.command(PUSH).env("AWS_CA_BUNDLE", "own.pem").run()
+    };
+    let (ours, now) = ("127.0.0.1", 2020..2200);
+    for own in [certificate("s3", Some(ours), now.clone()), certificate(ours, None, now.clone())] {
+        push(&own, &own).ok();
+        push(&own, &certificate(ours, Some(ours), now.clone()))
+            .fails("unavailable")
+            .says("AWS_CA_BUNDLE");
+    }
+    for (own, fault) in [
+        (certificate("other", None, now.clone()), "not valid for name"),
+        (certificate(ours, Some("other"), now), "not valid for name"),
+        (certificate(ours, Some(ours), 2020..2021), "expired"),
+        (certificate(ours, Some(ours), 2199..2200), "not valid yet"),
+    ] {
+        names(push(&own, &own), "unavailable", fault);
+    }
+}
+
 fn goes_through_the_proxy_unless_exempt(scene: &Scene, variable: &str) -> Vec<Request> {
     scene.sandbox.set_env(variable, format!("http://user:hunter2@{}", scene.proxy.address()));
-    scene.sandbox.command(PUSH).env("NO_PROXY", "example.org,127.0.0.0/8").run().ok();
-    assert_eq!(scene.proxy.requests().len(), 0);
+    let with_port = format!("example.org {}", scene.server.address());
+    for exempt in ["example.org,127.0.0.0/8", "*", &with_port] {
+        scene.sandbox.command(PUSH).env("NO_PROXY", exempt).run().ok();
+        assert_eq!(scene.proxy.requests().len(), 0, "{exempt}");
+    }
     scene.prepares();
     let requests = scene.proxy.requests();
     assert!(!requests.is_empty());

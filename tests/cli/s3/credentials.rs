@@ -6,11 +6,12 @@ use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use serde_json::json;
+use sha2::{Digest, Sha256};
 
 use super::{PREPARE, Scene};
 use crate::support::net::http::Server;
 use crate::support::net::{ACCESS_KEY, SECRET_KEY};
-use crate::support::{Fault, Proxy, Request};
+use crate::support::{ALWAYS, Fault, Proxy, Request};
 
 const HOUR: Duration = Duration::from_secs(3600);
 const IDENTITY: &str = "the-pods-identity";
@@ -199,4 +200,71 @@ fn profiles_give_keys_from_a_file_or_a_program() {
     for profile in ["garbled", "failing"] {
         with(profile).fails("denied").says("AWS credentials").never_says(SECRET_KEY);
     }
+}
+
+#[test]
+fn a_source_that_is_throttled_at_the_start_is_asked_again() {
+    let throttled = Fault::Refuse(429, "TooManyRequests");
+    let (container, sts) = (in_a_container(HOUR), with_web_identity());
+    for ((scene, source), variable) in
+        [(container, "AWS_CONTAINER_CREDENTIALS_FULL_URI"), (sts, "AWS_ENDPOINT_URL_STS")]
+    {
+        let busy = Proxy::to(source.server.address);
+        busy.inject(4, |_| true, throttled.clone());
+        scene.sandbox.set_env(variable, busy.url());
+        scene.prepares();
+        assert_eq!(busy.count(|request| request.faulted), 4);
+    }
+}
+
+/// Asked through a role, because a web identity's request is unsigned and so names no region.
+#[test]
+fn sts_keeps_its_own_region_whatever_the_buckets_is() {
+    let scene = without_keys();
+    let sts = Proxy::to(scene.server.address());
+    sts.inject(ALWAYS, |_| true, Fault::Refuse(403, "AccessDenied"));
+    scene.sandbox.set_env("AWS_ENDPOINT_URL_STS", sts.url());
+    scene.sandbox.write(
+        "aws-credentials",
+        format!(
+            "[default]\nrole_arn = arn:aws:iam::000000000000:role/reader\nsource_profile = keys\n\
+             [keys]\naws_access_key_id = {ACCESS_KEY}\naws_secret_access_key = {SECRET_KEY}\n"
+        ),
+    );
+    for (own, of_bucket, expected) in [
+        ("us-west-2", "eu-west-1", "us-west-2"),
+        ("", "eu-west-1", "eu-west-1"),
+        ("", "auto", "us-east-1"),
+    ] {
+        sts.reset();
+        scene.sandbox.use_store(&format!("{}&region={of_bucket}", scene.proxy.store()));
+        scene.sandbox.command(PREPARE).env("AWS_REGION", own).run().fails("denied");
+        let signature = &sts.requests()[0].headers["authorization"];
+        assert!(signature.contains(&format!("/{expected}/sts/")), "{signature}");
+    }
+}
+
+#[test]
+fn a_profile_from_aws_login_works() {
+    let (scene, session) = (without_keys(), "arn:aws:iam::000000000000:user/someone");
+    scene.sandbox.write("aws-config", format!("[default]\nlogin_session = {session}\n"));
+    let expiry = humantime::format_rfc3339_seconds(SystemTime::now() + HOUR).to_string();
+    let cached = json!({
+        "accessToken": {
+            "accessKeyId": "TEMP1",
+            "secretAccessKey": SECRET_KEY,
+            "sessionToken": "token-of-TEMP1",
+            "accountId": "000000000000",
+            "expiresAt": expiry,
+        },
+        "refreshToken": "unused",
+        "clientId": "unused",
+        "dpopKey": "unused",
+    });
+    let name = hex::encode(Sha256::digest(session));
+    scene.sandbox.write(format!("login/{name}.json"), cached.to_string());
+    scene.sandbox.set_env("AWS_LOGIN_CACHE_DIRECTORY", "login");
+    scene.sandbox.set_env("AWS_ENDPOINT_URL", scene.proxy.url());
+    scene.prepares();
+    assert!(scene.proxy.count(signed_by("TEMP1")) > 0);
 }

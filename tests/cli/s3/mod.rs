@@ -3,8 +3,12 @@
 mod access;
 mod credentials;
 mod faults;
+mod kserve;
+mod providers;
 mod servers;
 
+use crate::support::net::SECRET_KEY;
+use crate::support::net::s3::DOMAIN;
 use crate::support::{Outcome, Proxy, S3, Sandbox, assert_same_tree, random};
 
 const MODEL_BYTES: u64 = 2 << 20;
@@ -34,6 +38,20 @@ impl Scene {
         scene
     }
 
+    fn virtual_endpoint(&self) -> String {
+        format!("{DOMAIN}:{}", self.proxy.address().port())
+    }
+
+    /// Names the server by a domain, reached through the proxy so that no name is looked up.
+    /// Returns the store.
+    fn use_virtual_hosts(&self) -> String {
+        let address = self.proxy.address().to_string();
+        let store = self.proxy.store().replace(&address, &self.virtual_endpoint());
+        self.sandbox.use_store(&store);
+        self.sandbox.set_env("HTTP_PROXY", self.proxy.url());
+        store
+    }
+
     /// Checks the outcome of [`PREPARE`], and clears the way for another.
     #[track_caller]
     fn delivered(&self, outcome: Outcome) -> Outcome {
@@ -47,6 +65,16 @@ impl Scene {
     fn prepares(&self) -> Outcome {
         self.delivered(self.sandbox.run(PREPARE))
     }
+}
+
+/// Checks for a prompt failure in one clean sentence, with a way out.
+#[track_caller]
+fn names(outcome: Outcome, kind: &str, cause: &str) {
+    let outcome = outcome.fails(kind).never_says(SECRET_KEY).never_says("hunter2");
+    let error = outcome.json()["error"].as_str().unwrap().to_owned();
+    assert!(error.contains(cause) && error.contains("; "), "{outcome}");
+    assert!(!error.contains(['{', '\n']) && !error.contains("gave up"), "{outcome}");
+    assert!(!outcome.stderr.contains('{'), "{outcome}");
 }
 
 const PUSH: &str = "push --json --ref model --profile request.json src";

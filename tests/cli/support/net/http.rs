@@ -71,24 +71,37 @@ impl Server {
 }
 
 /// A private certificate authority.
-pub struct Authority(CertifiedIssuer<'static, KeyPair>);
+pub struct Authority {
+    issuer: CertifiedIssuer<'static, KeyPair>,
+    /// Whether servers present the authority's own certificate, as `openssl req -x509` makes them.
+    serves_its_own: bool,
+}
 
 impl Authority {
     pub fn new(name: &str) -> Self {
         let mut params = CertificateParams::default();
         params.distinguished_name.push(DnType::CommonName, name);
+        Self { serves_its_own: false, ..Self::serving_its_own(params) }
+    }
+
+    pub fn serving_its_own(mut params: CertificateParams) -> Self {
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        Self(CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap())
+        let issuer = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
+        Self { issuer, serves_its_own: true }
     }
 
     pub fn pem(&self) -> String {
-        self.0.pem()
+        self.issuer.pem()
     }
 
     fn acceptor(&self) -> TlsAcceptor {
-        let key = KeyPair::generate().unwrap();
-        let params = CertificateParams::new(["127.0.0.1".to_owned()]).unwrap();
-        let chain = vec![params.signed_by(&key, &self.0).unwrap().der().clone()];
+        let new_key = KeyPair::generate().unwrap();
+        let (chain, key) = if self.serves_its_own {
+            (vec![self.issuer.der().clone()], self.issuer.key())
+        } else {
+            let params = CertificateParams::new(["127.0.0.1".to_owned()]).unwrap();
+            (vec![params.signed_by(&new_key, &self.issuer).unwrap().der().clone()], &new_key)
+        };
         let key = PrivateKeyDer::Pkcs8(key.serialize_der().into());
         let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
         let config = ServerConfig::builder_with_provider(provider)

@@ -16,6 +16,7 @@ use s3s::access::{S3Access, S3AccessContext};
 use s3s::auth::{S3Auth, SecretKey};
 use s3s::config::{S3Config, StaticConfigProvider};
 use s3s::dto::*;
+use s3s::host::{S3Host, VirtualHost};
 use s3s::service::{S3Service, S3ServiceBuilder};
 use s3s::{S3Request, S3Response, S3Result, s3_error};
 
@@ -24,6 +25,9 @@ use super::{ACCESS_KEY, BUCKET, PREFIX, REGION, SECRET_KEY, store_at};
 
 /// An access key that goes with [`SECRET_KEY`] and can only read and list.
 pub const READ_ONLY_KEY: &str = "GK000000000000000000000002";
+
+/// A host name under this one names a bucket.
+pub const DOMAIN: &str = "s3.localhost";
 
 /// Has the bucket [`BUCKET`]. The methods name keys relative to the store at [`S3::store`].
 pub struct S3 {
@@ -80,6 +84,7 @@ impl S3 {
         let mut config = S3Config::default();
         config.presigned_url_max_skew_time_secs = u32::MAX;
         service.set_config(Arc::new(StaticConfigProvider::new(Arc::new(config))));
+        service.set_host(state.clone());
         service.set_auth(state.clone());
         service.set_access(state.clone());
         let (service, handle) = (service.build(), state.clone());
@@ -206,6 +211,15 @@ impl Handle {
 
     fn object(&self, key: &str) -> S3Result<(Bytes, SystemTime)> {
         self.0.lock().objects.get(key).cloned().ok_or_else(|| s3_error!(NoSuchKey))
+    }
+}
+
+impl S3Host for Handle {
+    fn parse_host_header<'a>(&'a self, host: &'a str) -> S3Result<VirtualHost<'a>> {
+        Ok(match host.split_once('.').filter(|(_, domain)| domain.starts_with(DOMAIN)) {
+            Some((bucket, domain)) => VirtualHost::new(domain).with_bucket(bucket),
+            None => VirtualHost::new(host),
+        })
     }
 }
 

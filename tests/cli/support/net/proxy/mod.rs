@@ -37,6 +37,11 @@ pub enum Fault {
     StopReading,
     /// Answers with this status and S3 error code, without asking the server.
     Refuse(u16, &'static str),
+    /// The same with a message.
+    RefuseWith(u16, &'static str, &'static str),
+    /// Answers with this status and a web page before reading the body, then hangs up, as a gateway
+    /// does.
+    RefuseUnread(u16),
     /// Lets the server carry out the request, then closes the connection.
     LoseReply,
     /// Replaces or removes the `Range` header, which breaks a signature.

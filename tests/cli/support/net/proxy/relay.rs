@@ -118,6 +118,13 @@ impl Exchange<'_> {
         if matches!(self.fault, Some(Fault::StopReading)) {
             self.shared.linger(|| false)?;
         }
+        if let Some(Fault::RefuseUnread(status)) = self.fault {
+            self.reply(status, "<html><body>Refused<hr></body></html>")?;
+            self.client.shutdown(Shutdown::Write)?;
+            // Closing with unread bytes would reset the connection, and could lose the answer.
+            io::copy(from, &mut io::sink())?;
+            return Err(over());
+        }
         let mut body = vec![0; size as usize];
         for piece in body.chunks_mut(PIECE) {
             self.shared.pace(piece.len());
@@ -137,6 +144,16 @@ impl Exchange<'_> {
         { self.client }.write_all(bytes)
     }
 
+    fn refuse(&self, request: &Request, status: u16, code: &str, message: &str) -> io::Result<()> {
+        let body = format!("<Error><Code>{code}</Code><Message>{message}</Message></Error>");
+        self.reply(status, if request.method == "HEAD" { "" } else { &body })
+    }
+
+    fn reply(&self, status: u16, body: &str) -> io::Result<()> {
+        let head = format!("HTTP/1.1 {status} No\r\ncontent-length: {}", body.len());
+        self.send(format!("{head}\r\n\r\n{body}").as_bytes())
+    }
+
     fn answer(&self, mut request: Request, body: &[u8]) -> io::Result<()> {
         match &self.fault {
             Some(Fault::NeverAnswer) => self.shared.linger(|| false)?,
@@ -149,11 +166,9 @@ impl Exchange<'_> {
                 request.headers.remove("range");
                 request.headers.extend(range.map(|range| ("range".into(), range.into())));
             }
-            Some(Fault::Refuse(status, code)) => {
-                let body = format!("<Error><Code>{code}</Code></Error>");
-                let body = if request.method == "HEAD" { "" } else { &body };
-                let head = format!("HTTP/1.1 {status} No\r\ncontent-length: {}", body.len());
-                return self.send(format!("{head}\r\n\r\n{body}").as_bytes());
+            Some(Fault::Refuse(status, code)) => return self.refuse(&request, *status, code, ""),
+            Some(Fault::RefuseWith(status, code, message)) => {
+                return self.refuse(&request, *status, code, message);
             }
             _ => {}
         }
