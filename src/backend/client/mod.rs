@@ -1,16 +1,18 @@
 //! A backend made reliable: retries, resumed downloads and counted traffic.
 
+mod range_reader;
+
 use std::future::Future;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use futures::StreamExt;
-use futures::stream::BoxStream;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+pub use self::range_reader::RangeReader;
 use super::{Backend, Body, Object};
 use crate::digest::Nonce;
 use crate::error::{Error, Result};
@@ -201,14 +203,7 @@ impl Client {
     /// Streams payload, for a caller that holds a transfer slot. Nothing is requested before the
     /// first read.
     pub fn read(&self, key: String, range: Range<u64>) -> RangeReader {
-        RangeReader {
-            client: self.clone(),
-            key,
-            unread: range,
-            body: None,
-            held: Bytes::new(),
-            backoff: Backoff::default(),
-        }
+        RangeReader::new(self.clone(), key, range)
     }
 
     /// Writes under a key that may be written again: the header, a lease or a seal.
@@ -279,79 +274,6 @@ impl Client {
 
     pub async fn sweep(&self, before: SystemTime) -> Result<()> {
         self.retried(|| self.backend.sweep(before)).await
-    }
-}
-
-/// Reads one range of an object in pieces, asking again for the rest when the body breaks.
-pub struct RangeReader {
-    client: Client,
-    key: String,
-    /// What has not arrived yet.
-    unread: Range<u64>,
-    body: Option<BoxStream<'static, Result<Bytes>>>,
-    /// What has arrived and not been taken.
-    held: Bytes,
-    backoff: Backoff,
-}
-
-impl RangeReader {
-    /// The next `len` bytes. An object that is missing or ends early is `Kind::Corrupt`.
-    pub async fn take(&mut self, len: usize) -> Result<Bytes> {
-        if self.held.is_empty() && len > 0 {
-            self.held = self.receive().await?;
-        }
-        if self.held.len() >= len {
-            return Ok(self.held.split_to(len));
-        }
-        let mut bytes = Vec::with_capacity(len);
-        loop {
-            let usable = self.held.len().min(len - bytes.len());
-            bytes.extend_from_slice(&self.held[..usable]);
-            self.held.advance(usable);
-            if bytes.len() == len {
-                return Ok(bytes.into());
-            }
-            self.held = self.receive().await?;
-        }
-    }
-
-    /// Like [`Self::take`], for bytes that are not payload.
-    pub async fn take_metadata(&mut self, len: usize) -> Result<Bytes> {
-        let bytes = self.take(len).await?;
-        let traffic = &self.client.op.traffic();
-        traffic.read.subtract(len as u64);
-        traffic.metadata.add(len as u64);
-        Ok(bytes)
-    }
-
-    async fn receive(&mut self) -> Result<Bytes> {
-        loop {
-            match self.try_receive().await {
-                Ok(part) => return Ok(part),
-                Err(error) => self.backoff.after(error, &self.client).await?,
-            }
-        }
-    }
-
-    async fn try_receive(&mut self) -> Result<Bytes> {
-        let traffic = &self.client.op.traffic();
-        let cut_short = || Error::corrupt(format!("{} is cut short", self.key));
-        let mut body = match self.body.take() {
-            Some(body) => body,
-            None if self.unread.is_empty() => return Err(cut_short()),
-            None => {
-                traffic.requests.add(1);
-                let download =
-                    self.client.backend.get(&self.key, Some(self.unread.clone())).await?;
-                download.ok_or_else(|| Error::corrupt(format!("{} is missing", self.key)))?.body
-            }
-        };
-        let part = body.next().await.ok_or_else(cut_short)??;
-        traffic.read.add(part.len() as u64);
-        self.backoff.received(part.len());
-        self.unread.start += part.len() as u64;
-        self.body = Some(body);
-        Ok(part)
     }
 }
 
