@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::invocation::Invocation;
 use crate::error::Result;
-use crate::ops::deliver::DeliveryOptions;
+use crate::ops::deliver::{self, DeliveryOptions};
 use crate::text::escaped;
 
 pub async fn leave_empty(
@@ -13,9 +13,7 @@ pub async fn leave_empty(
     options: &DeliveryOptions,
 ) -> Result<()> {
     let Invocation { op, output, .. } = invocation;
-    crate::node::destination::precheck(dest)?;
-    let (directory, _) = (crate::node::destination::absolute(dest)?, (op, options));
-    crate::error::IoContext::at(std::fs::create_dir_all(&directory), "create", &directory)?;
+    let directory = deliver::leave_empty(op, dest, options).await?;
     output.set("miss", &true);
     output.set("directory", &directory.to_string_lossy());
     output.sum_up(format!(

@@ -6,7 +6,7 @@ use super::deliver::{self, Delivered, DeliveryOptions, Plan};
 use super::select::{Query, Resolved, Selection, Tolerance, resolve_one, select};
 use crate::error::{Kind, Result};
 use crate::fetch::{Fetcher, Sources};
-use crate::names::Artifact;
+use crate::names::{Artifact, Candidate};
 use crate::runtime::Operation;
 
 pub async fn prepare(
@@ -18,6 +18,7 @@ pub async fn prepare(
     on_selection: impl FnOnce(&Selection),
 ) -> Result<Delivered> {
     let fetcher = Fetcher::new(op, sources, Some(query.candidates.clone()));
+    offer_receipt(&fetcher, query, Some(dest)).await;
     let selection = select(&fetcher, query).await?;
     on_selection(&selection);
     deliver::deliver(&fetcher, selection.winner()?, dest, options).await
@@ -33,6 +34,7 @@ pub async fn plan(
     on_selection: impl FnOnce(&Selection),
 ) -> Result<Plan> {
     let fetcher = Fetcher::new(op, sources, None);
+    offer_receipt(&fetcher, query, dest).await;
     let selection = select(&fetcher, query).await?;
     on_selection(&selection);
     deliver::plan(&fetcher, selection.winner()?, dest, options).await
@@ -51,6 +53,17 @@ pub async fn pull(
     let resolved = resolve_one(&fetcher, artifact, tolerance).await?;
     on_resolved(resolved);
     deliver::deliver(&fetcher, resolved.digest, dest, options).await
+}
+
+/// A destination that is the digest asked for needs neither the store nor a cache.
+async fn offer_receipt(fetcher: &Fetcher, query: &Query, dest: Option<&Path>) {
+    let is_digest =
+        |candidate: &Candidate| matches!(candidate, Candidate::Named(Artifact::Digest(_)));
+    if let Some(dest) = dest.filter(|_| query.candidates.iter().all(is_digest))
+        && let Some(manifest) = deliver::manifest_at(fetcher.op(), dest).await
+    {
+        fetcher.offer(manifest);
+    }
 }
 
 /// `None` if `outcome` is a miss and that is tolerated.
