@@ -60,16 +60,12 @@ pub async fn supervise(invocation: &Arc<Invocation>, scope: Scope, command: Comm
 /// Ends the process soon after a signal, whatever it is waiting for. It has a thread and an executor
 /// of its own, since a write to a full pipe can block any other.
 fn start_watchdog(invocation: &Arc<Invocation>) {
-    let Ok(executor) = tokio::runtime::Builder::new_current_thread().enable_io().build() else {
-        return;
-    };
-    let signalled = {
-        let _entered = executor.enter();
-        first_signal()
-    };
     let invocation = invocation.clone();
     let watch = move || {
-        let number = executor.block_on(signalled);
+        let Ok(executor) = tokio::runtime::Builder::new_current_thread().enable_io().build() else {
+            return;
+        };
+        let number = executor.block_on(async { first_signal().await });
         thread::sleep(HARD_STOP);
         let (emitted, done) = mpsc::channel();
         let emit =

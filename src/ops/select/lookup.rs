@@ -99,7 +99,10 @@ pub async fn resolve_tolerating(
                 }
             };
             let present = store.each(candidates.to_vec(), if_present).await?;
-            store.resolve_all(&present.into_iter().flatten().collect::<Vec<_>>()).await
+            match present.into_iter().flatten().collect::<Vec<_>>().as_slice() {
+                [] => Ok(Resolution::new()),
+                present => store.resolve_all(present).await,
+            }
         }
         resolved => resolved,
     };
