@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::select::{Query, Selection, resolve, select};
 use crate::digest::Digest;
 use crate::error::Result;
-use crate::fetch::{self, FetchJob, Fetcher, Sources};
+use crate::fetch::{self, FetchJob, Fetcher, Include, Sources, Subset};
 use crate::names::Candidate;
 use crate::runtime::Operation;
 
@@ -22,6 +22,7 @@ pub async fn prefetch_all(
     op: &Operation,
     sources: &Sources,
     candidates: &[Candidate],
+    include: &Include,
     on_resolved: impl FnOnce(&[Digest]),
 ) -> Result<Prefetched> {
     let fetcher = Fetcher::new(op, sources, Some(candidates.to_vec()));
@@ -30,7 +31,7 @@ pub async fn prefetch_all(
     for &digest in &digests {
         fetcher.require_trust(digest).await?;
     }
-    fill_cache(&fetcher, &digests).await
+    fill_cache(&fetcher, &digests, include).await
 }
 
 /// Fetches the artifact that `prepare` would choose.
@@ -38,30 +39,39 @@ pub async fn prefetch_match(
     op: &Operation,
     sources: &Sources,
     query: &Query,
+    include: &Include,
     on_selection: impl FnOnce(&Selection),
 ) -> Result<Prefetched> {
     let fetcher = Fetcher::new(op, sources, Some(query.candidates.clone()));
     let selection = select(&fetcher, query).await?;
     on_selection(&selection);
-    fill_cache(&fetcher, &[selection.winner()?]).await
+    fill_cache(&fetcher, &[selection.winner()?], include).await
 }
 
-async fn fill_cache(fetcher: &Arc<Fetcher>, digests: &[Digest]) -> Result<Prefetched> {
-    let mut records = Vec::new();
+async fn fill_cache(
+    fetcher: &Arc<Fetcher>,
+    digests: &[Digest],
+    include: &Include,
+) -> Result<Prefetched> {
+    let (mut wanted, mut parts) = (Vec::new(), Vec::new());
     for &digest in digests {
-        records.push(fetcher.record(digest).await?);
+        let record = fetcher.record(digest).await?;
+        let subset = Some(Subset::choose(fetcher.op(), &record.manifest, include).await?);
+        parts.push(fetch::narrowed(fetcher, &record, subset.as_ref()).await);
+        wanted.push((record, FetchJob { subset, ..FetchJob::default() }));
     }
     // So that no artifact evicts another that was asked for.
-    let pin = fetcher.pin(&records).await;
-    for record in &mut records {
-        *record = fetch::fetch(fetcher, record.clone(), &FetchJob::default()).await?;
+    let pin = fetcher.pin(&parts).await;
+    for ((record, job), part) in wanted.into_iter().zip(&mut parts) {
+        let served = fetch::fetch(fetcher, record, &job).await?;
+        *part = fetch::narrowed(fetcher, &served, job.subset.as_ref()).await;
     }
     drop(pin);
     fetcher.maintain_cache(|cache| cache.trim()).await;
     let mut is_complete = true;
-    for record in &records {
-        is_complete = is_complete && fetch::cache_holds(fetcher, record).await;
+    for part in &parts {
+        is_complete = is_complete && fetch::cache_holds(fetcher, part).await;
     }
-    let logical_bytes = records.iter().map(|record| record.manifest.logical_bytes()).sum();
+    let logical_bytes = parts.iter().map(|part| part.manifest.logical_bytes()).sum();
     Ok(Prefetched { artifacts: digests.len(), logical_bytes, is_complete })
 }

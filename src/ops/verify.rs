@@ -1,143 +1,138 @@
-//! `verify`: checking an artifact in the store, or a folder against an artifact.
+//! `verify`: checking artifacts in the store, or a folder against an artifact.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
-use crate::diff::FilePosition;
+use super::select::resolve;
 use crate::digest::Digest;
 use crate::error::{Error, Kind, Result, Setting};
-use crate::fetch::{self, FetchJob, Fetcher, Output, Sources};
-use crate::format::manifest::Manifest;
-use crate::format::record::Record;
-use crate::format::span::{SPAN_BYTES, span_range};
-use crate::names::Artifact;
-use crate::node::Sink;
-use crate::node::destination::published;
+use crate::fetch::{self, FetchJob, Fetcher, Include, Sources, Subset, Window};
+use crate::format::span::SPAN_BYTES;
+use crate::names::{Artifact, Candidate, RefName};
+use crate::node::destination::{compare_options, receipt_of};
 use crate::runtime::Operation;
 use crate::text::{counted, escaped};
-use crate::tree::{Differences, compare};
+use crate::tree::{Differences, compare_with};
 
 /// Spans are assembled in memory, this many bytes at a time.
 const WINDOW_BYTES: u64 = 128 << 20;
-const MOST_SPANS_IN_WINDOW: usize = 50_000;
 
 pub struct Verification {
-    pub manifest: Arc<Manifest>,
+    /// What was checked.
+    pub subset: Subset,
     pub differences: Differences,
     /// What is wrong and the way out, unless all is well.
     pub fault: Option<Error>,
 }
 
-/// Reads the whole artifact back from the store, without a disk to put it on.
+/// Reads the artifact back from the store, without a disk to put it on.
 pub async fn verify_stored(
     op: &Operation,
     sources: &Sources,
     artifact: &Artifact,
+    include: &Include,
     on_resolved: impl FnOnce(Digest),
 ) -> Result<Verification> {
     let fetcher = Fetcher::new(op, sources, Some(vec![artifact.clone().into()]));
     let digest = fetcher.resolve(artifact).await?;
     on_resolved(digest);
-    let record = fetcher.record(digest).await?;
-    let (damaged, fault) = damaged_files(&fetcher, record.clone()).await?;
-    let differences = Differences { damaged, ..Differences::default() };
-    Ok(Verification { manifest: record.manifest.clone(), differences, fault })
+    read_back(&fetcher, digest, include).await
+}
+
+/// Reads back every artifact that `candidates` name, and gives `each` its outcome. What is wrong
+/// with one artifact does not stop the others; a failure of the store does.
+pub async fn verify_all(
+    op: &Operation,
+    sources: &Sources,
+    candidates: &[Candidate],
+    include: &Include,
+    mut each: impl FnMut(Digest, Vec<RefName>, Result<Verification>),
+) -> Result<()> {
+    let fetcher = Fetcher::new(op, sources, Some(candidates.to_vec()));
+    let mut found: Vec<_> = resolve(&fetcher, candidates).await?.into_iter().collect();
+    found.sort_by(|(_, one), (_, other)| one.refs.cmp(&other.refs));
+    let is_its_own =
+        |error: &Error| error.is_damage() || matches!(error.kind, Kind::Untrusted | Kind::Archived);
+    for (digest, found) in found {
+        let verifying = async {
+            fetcher.require_trust(digest).await?;
+            read_back(&fetcher, digest, include).await
+        };
+        match verifying.await {
+            Err(error) if !is_its_own(&error) => return Err(error),
+            outcome => each(digest, found.refs, outcome),
+        }
+    }
+    Ok(())
 }
 
 pub async fn verify_folder(
     op: &Operation,
     sources: &Sources,
     artifact: &Artifact,
+    include: &Include,
     dir: &Path,
     on_resolved: impl FnOnce(Digest),
 ) -> Result<Verification> {
     let fetcher = Fetcher::new(op, sources, None);
     let digest = fetcher.resolve(artifact).await?;
     on_resolved(digest);
-    let manifest = fetcher.manifest(digest).await?;
-    let differences = compare(op, &manifest, dir, false).await?;
+    let subset = Subset::choose(op, &fetcher.manifest(digest).await?, include).await?;
+    let folder = dir.to_owned();
+    let (options, receipt) =
+        op.disk().run(move || (compare_options(&folder), receipt_of(&folder))).await;
+    let differences = compare_with(op, subset.manifest(), dir, options).await?;
     let fault = (!differences.is_empty()).then(|| {
         let Differences { damaged, missing, extra } = &differences;
         let paths = counted(damaged.len() + missing.len() + extra.len(), "path");
         let cause = format!("{} differs from {artifact} in {paths}", escaped(dir.display()));
-        let hint = match published(dir) {
+        let is_other_part = receipt.as_ref().is_some_and(|receipt| {
+            receipt.artifact().digest() == digest
+                && receipt.record.digest() != subset.manifest().digest()
+        });
+        let hint = match receipt {
+            Some(_) if is_other_part => "give the --include patterns that it was delivered with",
+            Some(_) if options.is_into => "restore it with `onggi pull --into --replace`",
             Some(_) => "restore it with `onggi pull --replace`",
             None => "`onggi pull` the artifact into a new folder",
         };
         Error::corrupt(cause).adjust(Setting::Destination, hint)
     });
-    Ok(Verification { manifest, differences, fault })
+    Ok(Verification { subset, differences, fault })
 }
 
-/// The files that cannot be read back whole, and the first damage that was met.
-async fn damaged_files(
+/// Finds the files that cannot be read back whole. The fault is the first damage that was met.
+async fn read_back(
     fetcher: &Arc<Fetcher>,
-    record: Arc<Record>,
-) -> Result<(Vec<String>, Option<Error>)> {
-    let (op, manifest) = (fetcher.op(), record.manifest.clone());
-    op.progress().begin("verifying", manifest.logical_bytes());
+    digest: Digest,
+    include: &Include,
+) -> Result<Verification> {
+    let (op, mut record) = (fetcher.op(), fetcher.record(digest).await?);
+    let subset = Subset::choose(op, &record.manifest, include).await?;
+    let part = fetch::narrowed(fetcher, &record, Some(&subset)).await;
+    op.progress().begin("verifying", part.manifest.logical_bytes());
     let room = op.limits().budget(WINDOW_BYTES, 4).max(SPAN_BYTES);
     let _memory = op.budgets().memory(room).await;
-    let mut spans = Output::all_spans(&record).collect::<Vec<_>>().into_iter().peekable();
-    let (mut record, mut damaged, mut first_damage) = (record, BTreeSet::new(), None);
-    while spans.peek().is_some() {
-        let mut window = Window::default();
-        let mut used = 0;
-        while window.0.len() < MOST_SPANS_IN_WINDOW
-            && used + SPAN_BYTES <= room
-            && let Some((file, span)) = spans.next()
-        {
-            let range = span_range(manifest.file(file as usize).size, span as usize);
-            used += range.end - range.start;
-            window.0.insert((file, span), Mutex::new(vec![0; (range.end - range.start) as usize]));
-        }
-        let listed: Vec<_> = window.0.keys().copied().collect();
-        let output = Output::new(&record, Arc::new(window), listed);
+    let (mut damaged, mut fault) = (BTreeSet::new(), None);
+    for (_, output) in Window::over(&part, room) {
         let job = FetchJob {
             output: Some(output.clone()),
             exhaustive: true,
             is_window: true,
+            subset: Some(subset.clone()),
             ..FetchJob::default()
         };
         match fetch::fetch(fetcher, record.clone(), &job).await {
             Ok(whole) => record = whole,
             Err(error) if error.kind == Kind::Corrupt => {
                 damaged.extend(output.unverified_files());
-                first_damage.get_or_insert(error);
+                fault.get_or_insert(error);
             }
             Err(error) => return Err(error),
         }
     }
-    let paths = damaged.into_iter().map(|file| manifest.file(file as usize).path.to_owned());
-    Ok((paths.collect(), first_damage))
-}
-
-#[derive(Default)]
-struct Window(BTreeMap<(u32, u32), Mutex<Vec<u8>>>);
-
-impl Window {
-    fn with<T>(
-        &self,
-        place: FilePosition,
-        len: usize,
-        use_bytes: impl FnOnce(&mut [u8]) -> T,
-    ) -> T {
-        let mut span = self.0[&(place.file, (place.offset / SPAN_BYTES) as u32)].lock();
-        use_bytes(&mut span[(place.offset % SPAN_BYTES) as usize..][..len])
-    }
-}
-
-impl Sink for Window {
-    fn write(&self, to: FilePosition, bytes: &[u8]) -> Result<()> {
-        self.with(to, bytes.len(), |room| room.copy_from_slice(bytes));
-        Ok(())
-    }
-
-    fn read(&self, from: FilePosition, buffer: &mut [u8]) -> Result<()> {
-        self.with(from, buffer.len(), |held| buffer.copy_from_slice(held));
-        Ok(())
-    }
+    let paths = damaged.into_iter().map(|file| part.manifest.file(file as usize).path.to_owned());
+    let differences = Differences { damaged: paths.collect(), ..Differences::default() };
+    Ok(Verification { subset, differences, fault })
 }

@@ -1,11 +1,15 @@
 use clap::Subcommand;
+use serde::Serialize;
 
 use crate::cli::cache::CacheArgs;
 use crate::cli::invocation::Invocation;
 use crate::cli::table::Table;
+use crate::digest::Digest;
 use crate::error::Result;
-use crate::node::cache::{CacheStatus, Pruned};
+use crate::node::cache::{CacheStatus, CachedArtifact, Pruned};
 use crate::ops::cache;
+use crate::ops::history::timestamp;
+use crate::profile::Profile;
 use crate::text::size;
 
 /// Look at a node's cache, or shrink it
@@ -19,6 +23,11 @@ pub enum CacheCommand {
 Example:
   onggi cache status --cache /var/cache/onggi")]
     Status(CacheArgs),
+    /// List the artifacts that the cache knows, and how much of each it holds
+    #[command(after_help = "\
+Example:
+  onggi cache ls --cache /var/cache/onggi")]
+    Ls(CacheArgs),
     /// Evict down to --cache-max and --cache-min-free, or without them all that no running command uses
     #[command(after_help = "\
 Example:
@@ -35,6 +44,15 @@ impl CacheCommand {
                 output.record(&status);
                 output.print(describe(&status));
             }
+            Self::Ls(args) => {
+                let artifacts = cache::list(op, &args.require()?).await?;
+                let listed: Vec<_> = artifacts.iter().map(Listed::of).collect();
+                output.set("artifacts", &listed);
+                match listed.is_empty() {
+                    true => output.sum_up("the cache holds no artifact"),
+                    false => output.print(tabulate(&listed)),
+                }
+            }
             Self::Prune(args) => {
                 let pruned @ Pruned { freed_bytes, bytes } =
                     cache::prune(op, &args.require()?, args.limits()).await?;
@@ -48,6 +66,50 @@ impl CacheCommand {
         }
         Ok(())
     }
+}
+
+#[derive(Serialize)]
+struct Listed<'a> {
+    manifest: Digest,
+    logical_bytes: u64,
+    cached_bytes: u64,
+    /// Rounded down, so that 100 means all.
+    percent: u8,
+    complete: bool,
+    last_used: String,
+    profile: Option<&'a Profile>,
+}
+
+impl<'a> Listed<'a> {
+    fn of(artifact: &'a CachedArtifact) -> Self {
+        let percent = (artifact.share_held * 100.0) as u8;
+        Self {
+            manifest: artifact.manifest.digest(),
+            logical_bytes: artifact.manifest.logical_bytes(),
+            cached_bytes: artifact.cached_bytes,
+            percent,
+            complete: percent == 100,
+            last_used: timestamp(artifact.last_used),
+            profile: artifact.manifest.profile(),
+        }
+    }
+}
+
+fn tabulate(listed: &[Listed]) -> String {
+    let mut table = Table::new(["DIGEST", "SIZE", "HELD", "CACHED", "LAST USED", "PROFILE"]);
+    let brief =
+        |it: &Profile| format!("{} {} b{} s{}", it.device, it.firmware, it.batch, it.sequence);
+    for artifact in listed {
+        table.row([
+            artifact.manifest.short(),
+            size(artifact.logical_bytes),
+            format!("{}%", artifact.percent),
+            size(artifact.cached_bytes),
+            artifact.last_used.clone(),
+            artifact.profile.map_or("-".into(), brief),
+        ]);
+    }
+    table.render()
 }
 
 fn describe(status: &CacheStatus) -> String {

@@ -4,11 +4,11 @@ use clap::Args;
 
 use crate::cli::cache::Access;
 use crate::cli::invocation::{Direction, Invocation};
-use crate::cli::selection::{SelectionArgs, show_selection};
+use crate::cli::selection::{CandidateArgs, SelectionArgs, show_selection};
 use crate::cli::sources::{SourceArgs, origins};
 use crate::digest::Digest;
 use crate::error::Result;
-use crate::names::Candidate;
+use crate::fetch::Include;
 use crate::ops::prefetch::{Prefetched, prefetch_all, prefetch_match};
 use crate::text::{counted, size};
 
@@ -21,11 +21,12 @@ pub struct Prefetch {
     /// Fetch only the candidate that matches this profile, and not all of them
     #[arg(long, value_name = "FILE")]
     request: Option<PathBuf>,
-    /// Refs, digests, or patterns in which * matches any text
-    #[arg(required = true, value_name = "CANDIDATE")]
-    candidates: Vec<Candidate>,
+    #[command(flatten)]
+    include: Include,
     #[command(flatten)]
     sources: SourceArgs,
+    #[command(flatten)]
+    candidates: CandidateArgs,
     #[command(flatten)]
     selection: SelectionArgs,
 }
@@ -34,8 +35,9 @@ impl Prefetch {
     pub async fn run(self, invocation: &Invocation) -> Result<()> {
         self.sources.cache.require()?;
         let Invocation { op, output, .. } = invocation;
+        let (include, candidates) = (&self.include, self.candidates.read(op).await?);
         let query = match &self.request {
-            Some(file) => Some(self.selection.query(op, file, self.candidates.clone()).await?),
+            Some(file) => Some(self.selection.query(op, file, candidates.clone()).await?),
             None => None,
         };
         let sources = self.sources.open(invocation, Access::Full).await?;
@@ -46,13 +48,13 @@ impl Prefetch {
         };
         let Prefetched { artifacts, logical_bytes, is_complete } = match query {
             Some(query) => {
-                prefetch_match(op, &sources, &query, |selection| {
+                prefetch_match(op, &sources, &query, include, |selection| {
                     show_selection(output, selection);
                     selection.manifest.into_iter().for_each(|winner| on_resolved(&[winner]));
                 })
                 .await?
             }
-            None => prefetch_all(op, &sources, &self.candidates, on_resolved).await?,
+            None => prefetch_all(op, &sources, &candidates, include, on_resolved).await?,
         };
         if !is_complete {
             tracing::warn!(
@@ -60,6 +62,9 @@ impl Prefetch {
             );
         }
 
+        if !include.is_everything() {
+            output.set("include", &include.patterns());
+        }
         output.set("complete", &is_complete);
         invocation.report_stats(Direction::Reading, logical_bytes);
         digests.iter().for_each(|digest| output.print(digest.to_string()));

@@ -10,6 +10,7 @@ mod folder;
 mod free_space;
 mod layout;
 mod limits;
+mod listing;
 mod offline;
 mod pin;
 mod survey;
@@ -27,6 +28,7 @@ use parking_lot::{Mutex, RwLock};
 
 pub use free_space::Reservation;
 pub use limits::{CacheLimits, MinFree};
+pub use listing::CachedArtifact;
 pub use pin::Pin;
 pub use survey::{CacheStatus, Pruned};
 

@@ -56,6 +56,11 @@ impl FrameSource {
         })
     }
 
+    /// Whether a new request would have to wait for its turn.
+    pub fn is_busy(&self) -> bool {
+        self.turns.available_permits() == 0
+    }
+
     /// The body of the answer, with a keep-alive whenever our own waits add up.
     pub fn answer(self: Arc<Self>, request: Request) -> impl Stream<Item = Bytes> + Send {
         let frames = stream::once(Answer::begin(self, request))

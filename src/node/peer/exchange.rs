@@ -1,4 +1,4 @@
-//! One request to one peer, and how long we bear with it.
+//! One request to one peer, and its timeouts.
 
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
@@ -21,6 +21,7 @@ use crate::runtime::Task;
 const GRACE: Duration = Duration::from_secs(3);
 /// The same for a peer that says it is waiting, for the store or for its turn.
 const LONGEST_QUEUE: Duration = Duration::from_secs(10);
+const TICK: Duration = Duration::from_millis(50);
 /// What a keep-alive counts for at least, so that a flood of them ends too.
 const LEAST_WAIT: Duration = Duration::from_millis(100);
 /// In bytes a second: the slowest that all our requests may be together, and that any one may be.
@@ -48,11 +49,18 @@ impl<'a> Patience<'a> {
         Self { left: GRACE, queue_left: LONGEST_QUEUE, load }
     }
 
+    /// A tick that ends late means that this process did not run: it was throttled, frozen or short
+    /// of CPU. That time is not held against the peer.
     async fn wait<T>(&mut self, step: impl Future<Output = T>) -> Option<T> {
-        let started = Instant::now();
-        let outcome = timeout(self.left, step).await.ok();
-        self.left = self.left.saturating_sub(started.elapsed());
-        outcome
+        let mut step = std::pin::pin!(step);
+        loop {
+            let started = Instant::now();
+            let outcome = timeout(self.left.min(TICK), &mut step).await.ok();
+            self.left = self.left.saturating_sub(started.elapsed().min(TICK));
+            if outcome.is_some() || self.left.is_zero() {
+                return outcome;
+            }
+        }
     }
 
     fn received(&mut self, bytes: usize) {

@@ -7,6 +7,7 @@ mod exchange;
 mod metrics;
 mod origin;
 mod server;
+mod stall;
 #[cfg(test)]
 mod tests;
 pub mod wire;

@@ -50,7 +50,7 @@ pub struct ReadThrough {
     failed: Mutex<Option<Instant>>,
 }
 
-/// The frames that one task has undertaken to fetch. However it ends, their flights end.
+/// The frames that one task is fetching. However it ends, they are no longer pending.
 struct OriginRead {
     origin: Arc<ReadThrough>,
     pack: PackId,
@@ -87,7 +87,7 @@ impl ReadThrough {
         })
     }
 
-    /// Joins the flights of `frames`, starting those that are not under way. They are finished and
+    /// Joins the reads of `frames`, starting those that are not under way. They are finished and
     /// kept whatever becomes of the caller.
     pub fn fetch(
         self: &Arc<Self>,
@@ -112,6 +112,18 @@ impl ReadThrough {
             tokio::spawn(OriginRead { origin: self.clone(), pack, senders }.run(new));
         }
         joined
+    }
+
+    /// `None` if `stored` is not the frame.
+    async fn check_and_keep(&self, stream: StreamId, frame: Frame, stored: Bytes) -> Option<Bytes> {
+        let (cache, bytes) = (self.cache.clone(), stored.clone());
+        let check =
+            move || frame.matches(&bytes).then(|| cache.keep_at_once(stream, &frame, &bytes));
+        if !self.runtime.cpu().run(check).await? {
+            let (cache, bytes) = (self.cache.clone(), stored.clone());
+            self.runtime.disk().run(move || cache.keep(stream, &frame, &bytes)).await;
+        }
+        Some(stored)
     }
 
     fn is_paused(&self) -> bool {
@@ -143,7 +155,7 @@ impl OriginRead {
 
     async fn read(&mut self, mut frames: Vec<PackedFrame>) -> Result<()> {
         let (origin, stream) = (self.origin.clone(), self.pack.stream);
-        // A flight may have landed between the client's look at the cache and its asking us.
+        // Another read may have ended between the client's look at the cache and its asking us.
         let cache = origin.cache.clone();
         let held: HashSet<_> =
             origin.runtime.cpu().run(move || HashSet::from_iter(cache.frames(stream))).await;
@@ -159,11 +171,7 @@ impl OriginRead {
         while let Some(next) = timeout(SILENCE, read.next()).await.map_err(silent)? {
             let (PackedFrame { frame, .. }, stored) = next?;
             origin.metrics.store_bytes.inc_by(stored.len() as u64);
-            let cache = origin.cache.clone();
-            let kept = origin.runtime.cpu().run(move || {
-                frame.matches(&stored).then(|| cache.keep(stream, &frame, &stored)).map(|()| stored)
-            });
-            let stored = kept.await;
+            let stored = origin.check_and_keep(stream, frame, stored).await;
             if stored.is_none() {
                 origin.report(&Error::corrupt(format!("a frame of {stream} fails its checksum")));
             }

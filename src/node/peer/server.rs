@@ -26,6 +26,7 @@ use super::address::listen_addresses;
 use super::answer::FrameSource;
 use super::metrics::{self, Metrics};
 use super::origin::ReadFrames;
+use super::stall::StallGuard;
 use super::wire::{MAX_REQUEST_BYTES, ROUTE, Request};
 use crate::error::{Error, Kind, Result, Setting};
 use crate::node::cache::Cache;
@@ -35,7 +36,7 @@ use crate::text::escaped;
 
 /// For the head of a request, and again for its body.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
-/// A connection carries one request, so this bounds a client that stops reading.
+/// A connection carries one request, so this bounds a client that reads slowly.
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(300);
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(1);
 const TRIM_INTERVAL: Duration = Duration::from_secs(30);
@@ -124,7 +125,7 @@ pub(super) async fn run(
         .route("/healthz", get(async || "ok\n"))
         .route("/metrics", get(show_metrics))
         .route(ROUTE, post(frames))
-        .with_state(Arc::new(Server { source, token }));
+        .with_state(Arc::new(Server { source: source.clone(), token }));
 
     let mut http = hyper::server::conn::http1::Builder::new();
     http.timer(TokioTimer::new())
@@ -146,6 +147,9 @@ pub(super) async fn run(
             continue;
         };
         let _ = socket.set_nodelay(true);
+        let (source, places) = (source.clone(), places.clone());
+        let is_crowded = move || source.is_busy() || places.available_permits() == 0;
+        let socket = StallGuard::new(socket, is_crowded);
         let service = TowerToHyperService::new(routes.clone());
         let connection = graceful.watch(http.serve_connection(TokioIo::new(socket), service));
         let open = metrics.connections.clone();

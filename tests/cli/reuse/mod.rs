@@ -2,6 +2,7 @@
 
 mod base;
 mod cache;
+mod listing;
 mod peers;
 mod sharing;
 mod space;

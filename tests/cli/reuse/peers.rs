@@ -1,7 +1,9 @@
 //! Peers and fleets.
 
+use std::collections::BTreeSet;
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
+use std::time::Duration;
 
 use rustix::process::Signal;
 
@@ -146,6 +148,61 @@ fn dead_and_frozen_peers_give_way_to_a_live_one() {
 }
 
 #[test]
+fn a_client_that_was_itself_frozen_does_not_blame_its_peer() {
+    let site = Site::new();
+    let peer = Peer::warm(&site);
+    let link = Proxy::to(peer.address);
+    let gate = link.hold(|_| true);
+    let mut pull = site.spawn(&format!("pull --json --peers {} model out", link.url()));
+    gate.wait();
+    pull.signal(Signal::STOP);
+    // Longer than a peer may be silent. Then the client gets to see its timer before the answer.
+    std::thread::sleep(Duration::from_secs(4));
+    pull.signal(Signal::CONT);
+    std::thread::sleep(Duration::from_millis(200));
+    gate.release();
+    assert_eq!(pull.wait().ok().never_says(DROPPED).stat("read_bytes"), 0);
+}
+
+#[test]
+fn clients_that_stop_reading_lose_their_turns() {
+    const TURNS: u64 = 256;
+    let site = Site::new();
+    let peer = Peer::warm(&site);
+    let frames = site.frames_in("warm");
+    let frame = frames.iter().max_by_key(|path| path.metadata().unwrap().len()).unwrap();
+    let request = request_many_times(frame);
+    let stalled = (0..TURNS + 20).map(|_| {
+        let mut socket = TcpStream::connect(peer.address).unwrap();
+        socket.write_all(&request).unwrap();
+        socket
+    });
+    let stalled: Vec<_> = stalled.collect();
+    let taken = r#"requests_total{outcome="ok"}"#;
+    wait_until("all have asked", || peer.metric(taken) == stalled.len() as u64);
+    wait_until("a turn is free", || peer.metric("connections") <= TURNS);
+    let pulled = site.pull("model", &format!("--peers {}", peer.address));
+    assert_eq!(pulled.never_says(DROPPED).stat("read_bytes"), 0);
+}
+
+/// A request whose answer no socket can buffer: a cached frame, as if its pack held it many times.
+fn request_many_times(frame: &Path) -> Vec<u8> {
+    const COUNT: u32 = 64;
+    let name = |path: &Path| path.file_name().unwrap().to_str().unwrap().to_owned();
+    let fields = name(frame);
+    let (numbers, sum) = fields.rsplit_once('-').unwrap();
+    let numbers: Vec<u32> = numbers.split('-').map(|number| number.parse().unwrap()).collect();
+    let stream = hex::decode(name(frame.parent().unwrap())).unwrap();
+    let mut body = [stream, vec![0; 16], COUNT.to_le_bytes().into()].concat();
+    for position in (0..COUNT).map(|at| at * numbers[2]) {
+        body.extend([position].iter().chain(&numbers).flat_map(|number| number.to_le_bytes()));
+        body.extend(hex::decode(sum).unwrap());
+    }
+    let head = format!("POST /v1/frames HTTP/1.1\r\ncontent-length: {}\r\n\r\n", body.len());
+    [head.into_bytes(), body].concat()
+}
+
+#[test]
 fn only_the_right_token_gets_data_and_none_is_ever_shown() {
     let site = Site::new();
     site.push("model", &model(1, MIB));
@@ -237,17 +294,22 @@ fn eight_cold_nodes_read_the_store_about_once_even_if_a_peer_is_killed_midway() 
                 format!("--no-sync --cache {kill}/cache{n} --peers {}", addresses.join(","));
             site.spawn(&format!("pull {flags} model {kill}/out{n}"))
         });
+        let mut killed = None;
         if kill {
             wait_until("a peer is midway", || {
                 let midway = peers.iter_mut().find(|peer| peer.metric("sent_bytes_total") > 0);
-                midway.map(|peer| peer.process.signal(Signal::KILL)).is_some()
+                let Some(peer) = midway else { return false };
+                peer.process.signal(Signal::KILL);
+                killed = Some(peer.address.to_string());
+                true
             });
         }
         let said = pulls.map(|pull| pull.wait().ok().stderr).concat();
-        let lost_a_peer = said.contains(DROPPED);
-        assert!(lost_a_peer || !kill, "{said}");
+        let lines = said.lines().filter_map(|line| line.split_once(DROPPED)?.1.split_once(": "));
+        let dropped: BTreeSet<_> = lines.map(|(address, _why)| address.trim()).collect();
+        assert_eq!(dropped, killed.iter().map(String::as_str).collect(), "{said}");
         (0..8).for_each(|n| site.assert_holds(&format!("{kill}/out{n}"), "model"));
         let read = uplinks.iter().chain([&site.proxy]).map(|link| link.bytes_down(|_| true)).sum();
-        assert_within(read, size..=size + size / if lost_a_peer { 4 } else { 20 });
+        assert_within(read, size..=size + size / if kill { 4 } else { 20 });
     }
 }

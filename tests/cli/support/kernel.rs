@@ -94,6 +94,17 @@ impl MemoryLimit {
         limit
     }
 
+    /// The pages that are dirty or on their way to the disk, which cannot be reclaimed.
+    pub fn unwritten_bytes(&self) -> u64 {
+        let stat = fs::read_to_string(self.folder.join("memory.stat")).unwrap();
+        let names = ["dirty", "writeback", "file_dirty", "file_writeback"];
+        let counts = stat.lines().filter_map(|line| line.split_once(' '));
+        counts
+            .filter(|(name, _)| names.contains(name))
+            .map(|(_, it)| it.parse::<u64>().unwrap())
+            .sum()
+    }
+
     /// For [`super::Command::under`].
     pub fn wrapper(&self) -> [&str; 4] {
         ["sh", "-c", &self.enter, "sh"]

@@ -1,0 +1,81 @@
+//! `kserve`.
+
+use super::*;
+use crate::support::{Scene, profile};
+
+/// `m/a` has a batch of 4 and `m/b` one of 8.
+fn scene() -> Scene {
+    let scene = Scene::with_variants();
+    scene.write("request.json", profile().to_string());
+    for (name, batch) in [("a", 4), ("b", 8)] {
+        scene
+            .run(&format!("push --ref m/{name} --profile request.json --set batch={batch} {name}"))
+            .ok();
+    }
+    scene.proxy.reset();
+    scene
+}
+
+#[test]
+fn each_source_is_pulled_or_chosen_by_the_request_and_its_fields() {
+    let scene = scene();
+    let digest = scene.run("push b").digest();
+    let pulled =
+        scene.run(&format!("kserve --json onggi://a mnt/base onggi://{digest} mnt/adapter")).ok();
+    assert_eq!(pulled.json()["deliveries"][1]["manifest"], digest);
+    assert_eq!(pulled.json()["ready"], true);
+    scene
+        .run("kserve --request request.json onggi://m/* asked onggi://m/*?batch=8 overridden")
+        .ok();
+
+    let mut fields = profile().as_object().unwrap().clone();
+    fields.remove("schema");
+    let pair = |(key, value): (_, &serde_json::Value)| {
+        format!("{key}={}", value.to_string().trim_matches('"'))
+    };
+    let query: Vec<_> = fields.iter().map(pair).collect();
+    scene.run(&format!("kserve onggi://m/*?{} spelled-out", query.join("&"))).ok();
+    for (source, dest) in [
+        ("a", "mnt/base"),
+        ("b", "mnt/adapter"),
+        ("a", "asked"),
+        ("b", "overridden"),
+        ("a", "spelled-out"),
+    ] {
+        assert_filled(&scene, source, dest);
+    }
+    let failed = scene
+        .run("kserve --json --request request.json onggi://m/* asked onggi://m/*?batch=2 none");
+    assert_eq!(failed.fails("no_match").json()["ready"], false);
+}
+
+#[test]
+fn a_rerun_keeps_its_files_or_follows_the_ref() {
+    let scene = scene();
+    let run = || scene.run("kserve --json onggi://m/a models").ok();
+    run();
+    assert_eq!(run().stat("read_bytes"), 0);
+    scene.run("tag m/b m/a").ok();
+    run();
+    assert_filled(&scene, "b", "models");
+}
+
+#[test]
+fn a_mistake_in_any_pair_is_refused_before_anything_is_fetched() {
+    let scene = scene();
+    for (words, text) in [
+        ("onggi://b", "no destination"),
+        ("s3://bucket/model other", "onggi://"),
+        ("onggi://m/* other", "--request"),
+        ("onggi://m/*?batch=8 other", "without --request"),
+        ("onggi://m/*?bach=8 other", "bach"),
+        ("onggi://b models", "overlap"),
+        ("onggi://b models/adapter", "overlap"),
+    ] {
+        scene
+            .run(&format!("kserve --json onggi://a models {words}"))
+            .fails("invalid_input")
+            .says(text);
+    }
+    assert!(scene.proxy.requests().is_empty() && !scene.exists("models"));
+}
