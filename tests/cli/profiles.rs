@@ -152,3 +152,21 @@ fn the_template_passes_the_check_only_when_it_is_filled_in() {
     assert_eq!(sandbox.run("profile check --json profile.yaml").ok().json()["profile"], profile());
     assert!(!sandbox.exists("store"));
 }
+
+#[test]
+fn a_range_is_warned_of_wherever_it_is_read_and_still_compared_exactly() {
+    let sandbox = Sandbox::new();
+    let ranged = yaml(&[("firmware", "'>=1.0,<2'")]);
+    let warned = |outcome: Outcome| outcome.says("firmware is '>=1.0,<2'").says("compared exactly");
+    sandbox.write("src/model.bin", "weights");
+    sandbox.write("profile.json", &ranged);
+    warned(sandbox.run("push --json --strict --profile profile.json src").fails("invalid_input"));
+    assert!(!sandbox.exists("store"));
+
+    warned(push(&sandbox, &ranged).ok());
+    warned(plan(&sandbox, &ranged).ok());
+    warned(sandbox.run("profile check profile.json").ok());
+    plan(&sandbox, yaml(&[("firmware", "1.5")])).fails("no_match").never_says("compared exactly");
+    let set = sandbox.run("prepare --plan-only --request request.json --set firmware=1.* model");
+    set.fails("no_match").says("firmware is '1.*', which looks like a range");
+}
