@@ -1,24 +1,189 @@
-//! `node`.
+//! `node serve` and `node ls`.
 
-use clap::Subcommand;
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Subcommand};
 use futures::future::BoxFuture;
 
+use crate::agent::{self, AgentOptions, Inventory};
 use crate::cli::invocation::Invocation;
-use crate::error::Result;
+use crate::cli::keys::TrustArgs;
+use crate::cli::sources::peer_token;
+use crate::cli::table::Table;
+use crate::cli::values::{self, text_variable};
+use crate::error::{Error, IoContext, Result};
+use crate::fetch::Sources;
+use crate::kubernetes::access::Access;
+use crate::node::cache::MinFree;
+use crate::node::peer::{PeerUrl, Peers, check_listen};
+use crate::node::trees::{TreeSpec, TreeState};
+use crate::text::size;
+
+const RUN_DIR: &str = "/run/onggi";
 
 #[derive(Subcommand)]
-pub enum NodeCommand {}
+pub enum NodeCommand {
+    #[command(subcommand)]
+    Node(NodeAction),
+}
+
+/// Mount artifacts into Kubernetes pods, from one copy per node
+#[derive(Subcommand)]
+#[command(after_help = "\
+Example:
+  kubectl -n onggi exec onggi-agent-x7k2p -- onggi node ls")]
+pub enum NodeAction {
+    Serve(Box<Serve>),
+    Ls(Ls),
+}
+
+/// Run the node agent, as the Helm chart does: the CSI driver csi.onggi.io, the cache and the peer
+#[derive(Args)]
+#[command(after_help = "\
+Example:
+  onggi node serve --store s3://models/onggi --node-name node1 --access access.json")]
+pub struct Serve {
+    /// This node's name in Kubernetes [env: ONGGI_NODE_NAME]
+    #[arg(long, value_name = "NAME")]
+    node_name: Option<String>,
+    /// JSON that maps namespaces to the patterns of refs they may mount [default: none may]
+    #[arg(long, value_name = "FILE")]
+    access: Option<PathBuf>,
+    #[command(flatten)]
+    trust: TrustArgs,
+    /// The kubelet's root folder
+    #[arg(long, value_name = "DIR", default_value = "/var/lib/kubelet")]
+    kubelet_dir: PathBuf,
+    /// Where trees, the cache and the volumes' state are kept
+    #[arg(long, value_name = "DIR", default_value = "/var/lib/onggi")]
+    state_dir: PathBuf,
+    /// A folder that is emptied at boot
+    #[arg(long, value_name = "DIR", default_value = RUN_DIR)]
+    run_dir: PathBuf,
+    /// Evict cached frames and idle trees to keep this much of the disk free
+    #[arg(long, value_name = "SIZE|PERCENT", default_value = "20%")]
+    cache_min_free: MinFree,
+    /// Keep the cached frames within this size, such as 200GiB
+    #[arg(long, value_name = "SIZE", value_parser = values::size)]
+    cache_max: Option<u64>,
+    /// Evict a tree that nothing has used for this long
+    #[arg(long, value_name = "DURATION", default_value = "7d", value_parser = values::duration)]
+    max_idle: Duration,
+    /// The address for /healthz, /readyz and /metrics
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:7421")]
+    listen: String,
+    /// Serve other nodes on this address; any but loopback needs ONGGI_PEER_TOKEN
+    #[arg(long, value_name = "ADDRESS")]
+    peer_listen: Option<String>,
+    /// Nodes to ask before the store, this one included
+    #[arg(long, value_name = "URL[,URL]...", value_delimiter = ',')]
+    peers: Vec<String>,
+}
+
+/// List the trees that this node holds, and the pods that use them
+#[derive(Args)]
+#[command(after_help = "\
+Example:
+  onggi node ls --json")]
+pub struct Ls {
+    /// The agent's --run-dir
+    #[arg(long, value_name = "DIR", default_value = RUN_DIR)]
+    run_dir: PathBuf,
+}
 
 impl NodeCommand {
     pub fn is_daemon(&self) -> bool {
-        match *self {}
+        matches!(self, Self::Node(NodeAction::Serve(_)))
     }
 
     pub async fn run(
         self,
-        _invocation: &Invocation,
-        _shutdown: BoxFuture<'static, ()>,
+        invocation: &Invocation,
+        shutdown: BoxFuture<'static, ()>,
     ) -> Result<()> {
-        match self {}
+        match self {
+            Self::Node(NodeAction::Serve(serve)) => {
+                let options = serve.options(invocation).await?;
+                agent::serve(invocation.op.runtime(), options, shutdown).await
+            }
+            Self::Node(NodeAction::Ls(Ls { run_dir })) => {
+                let inventory = agent::read_inventory(&run_dir).await?;
+                invocation.output.record(&inventory);
+                invocation.output.print(tabulate(&inventory).render());
+                Ok(())
+            }
+        }
     }
+}
+
+impl Serve {
+    async fn options(self, invocation: &Invocation) -> Result<AgentOptions> {
+        let node_name = self.node_name.or(text_variable("ONGGI_NODE_NAME")?).ok_or_else(|| {
+            Error::invalid("the node is not named").hint("pass --node-name or set ONGGI_NODE_NAME")
+        })?;
+        let peer_token = peer_token()?;
+        if let Some(listen) = &self.peer_listen {
+            check_listen(listen, peer_token.as_deref())?;
+        }
+        let peers: Vec<PeerUrl> =
+            self.peers.iter().map(|url| url.parse()).collect::<Result<_>>()?;
+        let sources = Sources {
+            peers: (!peers.is_empty()).then(|| Peers::new(&peers, peer_token.clone())),
+            trust: self.trust.keys(&invocation.op).await?,
+            ..invocation.store()?.into()
+        };
+        Ok(AgentOptions {
+            node_name,
+            kubelet_dir: std::path::absolute(&self.kubelet_dir).at("find", &self.kubelet_dir)?,
+            state_dir: self.state_dir,
+            run_dir: self.run_dir,
+            sources,
+            access: self.access.as_deref().map(Access::read).transpose()?.unwrap_or_default(),
+            cache_max: self.cache_max,
+            min_free: self.cache_min_free,
+            max_idle: self.max_idle,
+            listen: self.listen,
+            peer_listen: self.peer_listen,
+            peer_token,
+        })
+    }
+}
+
+/// One row for each tree, and a further one for each further artifact or pod.
+fn tabulate(inventory: &Inventory) -> Table {
+    let mut table = Table::new(["ARTIFACT", "SIZE", "STATE", "POD", "REF"]);
+    for tree in &inventory.trees {
+        let mut state = match (&tree.progress, tree.state) {
+            (Some(progress), _) => progress.clone(),
+            (None, TreeState::Idle) => format!("idle since {}", tree.last_used),
+            (None, state) => state.name().replace('_', " "),
+        };
+        let bytes = Some(tree.logical_bytes).filter(|&bytes| bytes > 0);
+        let mut bytes = bytes.map_or("-".into(), size);
+        let users = inventory.volumes.iter().chain(&inventory.waiting);
+        let users: Vec<_> = users.filter(|volume| volume.tree == tree.id).collect();
+        let mut rows: BTreeSet<_> = users
+            .iter()
+            .map(|it| {
+                let pod = format!("{}/{}", it.namespace, it.pod);
+                (describe(&it.artifact), pod, it.found_by.as_str())
+            })
+            .collect();
+        let unused = tree.artifacts.iter().filter(|&it| users.iter().all(|by| by.artifact != *it));
+        rows.extend(unused.map(|artifact| (describe(artifact), "-".into(), "-")));
+        if rows.is_empty() {
+            rows.insert(("-".into(), "-".into(), "-"));
+        }
+        for (artifact, pod, name) in rows {
+            let (bytes, state) = (std::mem::take(&mut bytes), std::mem::take(&mut state));
+            table.row([artifact, bytes, state, pod, name.into()]);
+        }
+    }
+    table
+}
+
+fn describe(artifact: &TreeSpec) -> String {
+    [vec![artifact.manifest.short()], artifact.include.clone()].concat().join(" ")
 }

@@ -1,1 +1,11 @@
-//! The node agent, without a cluster.
+//! The node agent, called through its CSI socket in a mount namespace. deploy/test/agent_checks.py
+//! has what needs a real kubelet.
+
+mod admission;
+mod eviction;
+mod fixture;
+mod kubelet;
+mod mounting;
+mod node;
+mod restarts;
+mod waiting;

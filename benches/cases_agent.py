@@ -1,0 +1,139 @@
+"""The node agent, called as the kubelet calls it: delivery under a memory limit, and warm mounts."""
+
+import json
+import re
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import median
+
+import cgroup
+import network
+import tools
+import trees
+from cases_scale import CGROUP_MIB, SMALL_GIGABYTES
+from measure import Bench, Command, Failure, loopback_bytes, remove
+from results import MB, MIB, Figure, Result
+
+WARM_MOUNTS = 100
+START_SECONDS = 60
+# In a mount namespace of its own, so that its mounts end with it.
+PRIVATE_RUN = 'mount -t tmpfs none /run && mkdir -p /run/kubelet/pods && exec "$@"'
+
+
+def field(number: int, content: bytes) -> bytes:
+    """A protobuf field that holds text or a message of under 16 KiB."""
+    size = len(content)
+    length = [size] if size < 128 else [size & 127 | 128, size >> 7]
+    return bytes([number << 3 | 2, *length]) + content
+
+
+class Agent:
+    def __init__(self, bench: Bench, pid: int, log: Path) -> None:
+        self.bench, self.process, self.log = bench, Path(f"/proc/{pid}"), log
+
+    def inside(self, path: str) -> Path:
+        return self.process / "root" / path.lstrip("/")
+
+    def mount(self, pod: str, digest: str) -> tuple[Path, float]:
+        """Where the volume is, and the seconds that the agent logged for the call."""
+        target = f"/run/kubelet/pods/{pod}/mount"
+        self.inside(target).parent.mkdir()
+        context = {
+            "candidates": digest,
+            "csi.storage.k8s.io/pod.name": pod,
+            "csi.storage.k8s.io/pod.namespace": "bench",
+        }
+        entries = [field(1, key.encode()) + field(2, it.encode()) for key, it in context.items()]
+        read_only = bytes([6 << 3, 1])
+        message = field(4, target.encode()) + read_only + b"".join(field(8, it) for it in entries)
+        request = self.bench.scratch / "request"
+        request.write_bytes(b"\0" + len(message).to_bytes(4, "big") + message)
+        socket = self.inside("/run/kubelet/plugins/csi.onggi.io/csi.sock")
+        headers = ["-H", "content-type: application/grpc", "-H", "grpc-timeout: 1H"]
+        curl: Command = ["curl", "-sS", "--http2-prior-knowledge", "--unix-socket", socket]
+        url = "http://localhost/csi.v1.Node/NodePublishVolume"
+        self.bench.run([*curl, *headers, "--data-binary", f"@{request}", url])
+        for line in map(json.loads, self.log.read_text().splitlines()):
+            if line["message"] == "mounted" and line["pod"] == pod:
+                return self.inside(target), line["seconds"]
+        raise Failure(f"the agent did not mount {digest}:\n{self.log.read_text()[-2000:]}")
+
+    def peak_rss(self) -> int:
+        (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", (self.process / "status").read_text())
+        return int(kibibytes) << 10
+
+
+@contextmanager
+def running(bench: Bench, confined: Command) -> Iterator[Agent]:
+    """An agent on an empty node. Its API server is a closed port, since no volume needs labels."""
+    node = bench.scratch / "agent"
+    node.mkdir()
+    kubeconfig = {
+        "current-context": "none",
+        "clusters": [{"name": "none", "cluster": {"server": "http://127.0.0.1:1"}}],
+        "contexts": [{"name": "none", "context": {"cluster": "none"}}],
+    }
+    (node / "kubeconfig").write_text(json.dumps(kubeconfig))
+    (node / "access.json").write_text(json.dumps({"bench": ["*"]}))
+    command: Command = [
+        *confined,
+        *("unshare", "--mount", "sh", "-c", PRIVATE_RUN, "sh"),
+        *(bench.onggi, "node", "serve", "--store", tools.STORE, "--node-name=bench"),
+        *("--kubelet-dir=/run/kubelet", "--state-dir=state", "--access=access.json"),
+        "--cache-min-free=0",
+    ]
+    environment, log = {**bench.environment, "KUBECONFIG": "kubeconfig"}, node / "log"
+    with log.open("w") as errors:
+        process = subprocess.Popen(command, cwd=node, env=environment, stderr=errors)
+    try:
+        deadline = time.monotonic() + START_SECONDS
+        while '"message":"serving",' not in log.read_text():
+            if process.poll() is not None or time.monotonic() > deadline:
+                raise Failure(f"the agent did not start:\n{log.read_text()[-2000:]}")
+            time.sleep(0.05)
+        yield Agent(bench, process.pid, log)
+    finally:
+        process.kill()
+        process.wait()
+        remove(node)
+
+
+def at_size(bench: Bench, confined: Command, gigabytes: float) -> list[Figure]:
+    size, tree = f"{gigabytes:g} GB", trees.large(bench.corpus, bench.scratch / "a", gigabytes)
+    digest = json.loads(bench.run(tools.push(bench, tree.folder, "large/a")))["manifest"]
+    remove(tree.folder)
+    bench.settle()
+    with running(bench, confined) as node:
+        files, cold = node.mount("cold", digest)
+        peak, wire = node.peak_rss(), loopback_bytes()
+        bench.settle()
+        warm = [node.mount(f"warm-{number}", digest) for number in range(WARM_MOUNTS)]
+        wire = loopback_bytes() - wire
+        tree.check(files)
+        if len({(mount / "graph.bin").stat().st_ino for mount, _ in [(files, 0), *warm]}) != 1:
+            raise Failure("the mounts do not share one inode")
+    times = [1000 * seconds for _, seconds in warm]
+    return [
+        Figure(
+            f"Agent: first mount of {size}, in a {CGROUP_MIB} MiB cgroup",
+            cold,
+            "s",
+            note=f"peak memory {peak / MIB:.0f} MiB; it fills the cache too",
+        ),
+        Figure(
+            f"Agent: mount of a digest that the node holds, {size}",
+            median(times),
+            "ms",
+            note=f"slowest of {WARM_MOUNTS}: {max(times):.1f} ms; {wire / MB:.2f} MB on the wire",
+        ),
+    ]
+
+
+def agent(bench: Bench, result: Result) -> None:
+    with cgroup.memory_limit(CGROUP_MIB * MIB) as confined:
+        for gigabytes in sorted({min(SMALL_GIGABYTES, bench.gigabytes), bench.gigabytes}):
+            with network.minio(bench):
+                result.figures += at_size(bench, confined, gigabytes)

@@ -1,0 +1,135 @@
+//! Checking access and trust at every mount, also while the store is down.
+//!
+//! The node keeps the evidence, never the verdict: refs that named a digest, and a signature of it.
+//! It is kept here and not in the cache, which may evict it from under a pod that has to restart.
+
+use std::collections::{BTreeSet, HashSet};
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use crate::digest::Digest;
+use crate::error::Result;
+use crate::fetch::Fetcher;
+use crate::format::bundle::Bundle;
+use crate::kubernetes::access::Grant;
+use crate::names::RefName;
+use crate::node::trees::{json_file, private_folder};
+use crate::runtime::Runtime;
+use crate::signing::TrustedKeys;
+
+/// For evidence about an artifact that no tree has come of.
+const KEEP_UNUSED: Duration = Duration::from_secs(3600);
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+struct Evidence {
+    /// Refs that name the artifact, or did.
+    refs: BTreeSet<RefName>,
+    /// A Sigstore bundle.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    signature: Option<String>,
+}
+
+pub struct Admission {
+    runtime: Runtime,
+    dir: PathBuf,
+    trust: Option<Arc<TrustedKeys>>,
+    writing: Mutex<()>,
+}
+
+impl Admission {
+    pub fn open(runtime: &Runtime, dir: &Path, trust: Option<Arc<TrustedKeys>>) -> Result<Self> {
+        let dir = private_folder(dir.join("artifacts"))?;
+        Ok(Self { runtime: runtime.clone(), dir, trust, writing: Mutex::default() })
+    }
+
+    /// An allowed ref that the node has seen name `digest`.
+    pub async fn known_ref(&self, grant: &Grant, digest: Digest) -> Option<RefName> {
+        self.evidence(digest).await.refs.into_iter().find(|name| grant.allows(name))
+    }
+
+    /// An allowed ref that names `digest` or did. Without one, the namespace is refused.
+    pub async fn allowed_ref(
+        &self,
+        fetcher: &Fetcher,
+        grant: &Grant,
+        digest: Digest,
+    ) -> Result<RefName> {
+        match self.known_ref(grant, digest).await {
+            Some(name) => Ok(name),
+            None if grant.patterns().is_empty() => Err(grant.refusal(digest)),
+            None => grant.ref_that_named(&*fetcher.store().await?, digest).await,
+        }
+    }
+
+    pub async fn remember_ref(self: &Arc<Self>, digest: Digest, name: RefName) {
+        if !self.evidence(digest).await.refs.contains(&name) {
+            self.amend(digest, |evidence| evidence.refs.extend([name])).await;
+        }
+    }
+
+    pub async fn require_trust(self: &Arc<Self>, fetcher: &Fetcher, digest: Digest) -> Result<()> {
+        let Some(keys) = &self.trust else { return Ok(()) };
+        let is_trusted = |bundle: &Bundle| keys.accepts(digest, bundle);
+        let kept = self.evidence(digest).await.signature;
+        if kept.is_some_and(|json| Bundle::decode(json.as_bytes()).is_ok_and(|it| is_trusted(&it)))
+        {
+            return Ok(());
+        }
+        fetcher.require_trust(digest).await?;
+        let cached = fetcher.on_cache(move |cache| cache.bundles(digest)).await.unwrap_or_default();
+        let bundle = match cached.into_iter().find(is_trusted) {
+            Some(bundle) => Some(bundle),
+            // A cache that is down to its floor keeps nothing.
+            None => fetcher.store().await?.bundles(digest).await?.into_iter().find(is_trusted),
+        };
+        let signature = bundle.map(|bundle| bundle.json().to_owned());
+        self.amend(digest, |evidence| evidence.signature = signature).await;
+        Ok(())
+    }
+
+    /// Forgets the artifacts that are not among `held`. It blocks.
+    pub fn prune(&self, held: &HashSet<Digest>) {
+        let _writing = self.writing.lock();
+        for entry in fs::read_dir(&self.dir).into_iter().flatten().flatten() {
+            let path = entry.path();
+            let digest = path.file_stem().and_then(|stem| Digest::from_hex(stem.to_str()?));
+            let age = || entry.metadata().ok()?.modified().ok()?.elapsed().ok();
+            if digest.is_some_and(|it| !held.contains(&it)) && age() > Some(KEEP_UNUSED) {
+                let _ = fs::remove_file(path);
+            }
+        }
+    }
+
+    fn path(&self, digest: Digest) -> PathBuf {
+        self.dir.join(digest.hex()).with_extension("json")
+    }
+
+    async fn evidence(&self, digest: Digest) -> Evidence {
+        let path = self.path(digest);
+        self.runtime.disk().run(move || json_file::read(&path).unwrap_or_default()).await
+    }
+
+    /// Evidence that cannot be written is looked up in the store again.
+    async fn amend(
+        self: &Arc<Self>,
+        digest: Digest,
+        change: impl FnOnce(&mut Evidence) + Send + 'static,
+    ) {
+        let admission = self.clone();
+        let amend = move || {
+            let (_writing, path) = (admission.writing.lock(), admission.path(digest));
+            let before: Evidence = json_file::read(&path).unwrap_or_default();
+            let mut after = before.clone();
+            change(&mut after);
+            if after == before { Ok(()) } else { json_file::write(&path, &after) }
+        };
+        if let Err(error) = self.runtime.disk().run(amend).await {
+            tracing::warn!("{}", error.cause);
+        }
+    }
+}

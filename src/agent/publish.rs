@@ -1,0 +1,238 @@
+//! Publishing and unpublishing a volume.
+//!
+//! Choosing and fetching outlive the kubelet's call, so that its retry joins them. The mount itself is
+//! made only within a call, so a pod that the kubelet has given up on gets none.
+
+use std::collections::HashMap;
+use std::fs;
+use std::io::ErrorKind;
+use std::path::{Component, Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use futures::FutureExt;
+use futures::future::Shared;
+use parking_lot::Mutex;
+
+use super::attributes::{Attributes, VolumeContext, Wanted, pod_field};
+use super::volumes::Volume;
+use super::{Agent, event};
+use crate::error::{Error, IoContext, Kind, Result};
+use crate::fetch::Fetcher;
+use crate::node::trees::{self, TreeHold, TreeSpec};
+use crate::runtime::Task;
+use crate::text::escaped;
+
+/// Longer than the kubelet's deadline and its longest pause between retries together.
+const KEEP_PENDING: Duration = Duration::from_secs(360);
+
+pub struct MountRequest {
+    pub target: PathBuf,
+    pub is_read_only: bool,
+    pub context: VolumeContext,
+}
+
+/// The volumes that have been asked for and are not mounted yet, with when they were last asked for.
+#[derive(Default)]
+pub struct PendingMounts(Mutex<HashMap<PathBuf, (Preparation, Instant)>>);
+
+/// Dropping the last clone lets go of the tree.
+#[derive(Clone)]
+struct Preparation {
+    /// Set once the artifact has been chosen.
+    volume: Arc<OnceLock<Volume>>,
+    outcome: Shared<Task<Result<(Volume, TreeHold)>>>,
+}
+
+impl PendingMounts {
+    fn join(&self, target: &Path, start: impl FnOnce() -> Preparation) -> Preparation {
+        let mut pending = self.0.lock();
+        let preparation = pending.remove(target).map_or_else(start, |(known, _)| known);
+        pending.insert(target.into(), (preparation.clone(), Instant::now()));
+        preparation
+    }
+
+    /// Whether the volume was still pending.
+    fn end(&self, target: &Path) -> bool {
+        self.0.lock().remove(target).is_some()
+    }
+
+    pub fn expire(&self) {
+        self.0.lock().retain(|_, (_, asked)| asked.elapsed() < KEEP_PENDING);
+    }
+
+    /// Those that wait for their tree.
+    pub fn volumes(&self) -> Vec<Volume> {
+        self.0.lock().values().filter_map(|(it, _)| it.volume.get().cloned()).collect()
+    }
+}
+
+impl Agent {
+    /// Fails with `Kind::Busy` if the volume is not ready within `patience`.
+    pub(super) async fn publish(
+        self: &Arc<Self>,
+        request: MountRequest,
+        patience: Duration,
+    ) -> Result<()> {
+        let started = Instant::now();
+        let [namespace, pod] = ["namespace", "name"].map(|it| pod_field(&request.context, it));
+        let outcome = self.try_publish(&request, patience).await;
+        let seconds = started.elapsed().as_secs_f64();
+        self.metrics.count_mount(outcome.as_ref().err().map(|error| error.kind), seconds);
+        match &outcome {
+            Ok(None) => {}
+            Ok(Some(Volume { artifact, found_by, .. })) => {
+                let manifest = artifact.manifest;
+                tracing::info!(namespace, pod, %manifest, "ref" = %found_by, seconds, "mounted");
+            }
+            Err(error) => {
+                let (error_kind, error) = (error.kind.name(), event::message(error));
+                tracing::warn!(namespace, pod, error, error_kind, "did not mount");
+            }
+        }
+        outcome.map(drop)
+    }
+
+    /// Returns the volume, unless it was mounted already.
+    async fn try_publish(
+        self: &Arc<Self>,
+        request: &MountRequest,
+        patience: Duration,
+    ) -> Result<Option<Volume>> {
+        let MountRequest { target, is_read_only, context } = request;
+        self.pod_folder(target)?;
+        let path = target.clone();
+        if self.on_disk(move |_| trees::is_mounted(&path)).await? {
+            return Ok(None);
+        }
+        let attributes = Attributes::parse(context)?;
+        let (Some(namespace), Some(pod)) =
+            (pod_field(context, "namespace"), pod_field(context, "name"))
+        else {
+            return Err(Error::new(Kind::Denied, "the kubelet did not say whose volume this is")
+                .hint("set podInfoOnMount in the CSIDriver, as onggi's chart does"));
+        };
+        let Preparation { volume, outcome } = self.pending.join(target, || {
+            let volume = Arc::new(OnceLock::new());
+            let owner = (namespace.to_owned(), pod.to_owned());
+            let preparing = self.clone().prepare(target.clone(), owner, attributes, volume.clone());
+            Preparation { volume, outcome: Task::spawn(preparing).shared() }
+        });
+        let Ok(outcome) = tokio::time::timeout(patience, outcome).await else {
+            return Err(self.not_ready_yet(volume.get()));
+        };
+        let (volume, tree) = outcome.inspect_err(|_| _ = self.pending.end(target))?;
+        let is_read_only = *is_read_only;
+        self.on_disk(move |agent| agent.mount(volume, &tree, is_read_only)).await
+    }
+
+    async fn prepare(
+        self: Arc<Self>,
+        target: PathBuf,
+        (namespace, pod): (String, String),
+        Attributes { wanted, include }: Attributes,
+        chosen: Arc<OnceLock<Volume>>,
+    ) -> Result<(Volume, TreeHold)> {
+        let grant = self.access.grant(&namespace);
+        let scope = self.runtime.begin();
+        let fetcher = Fetcher::new(scope.op(), &self.sources, None);
+        let (manifest, found_by) = match self.volumes.get(&target) {
+            Some(had) if grant.allows(&had.found_by) => (had.artifact.manifest, had.found_by),
+            Some(Volume { artifact: TreeSpec { manifest, .. }, .. }) => {
+                (manifest, self.admission.allowed_ref(&fetcher, &grant, manifest).await?)
+            }
+            None => self.choose(&fetcher, &grant, &wanted).await?,
+        };
+        self.admission.require_trust(&fetcher, manifest).await?;
+        self.admission.remember_ref(manifest, found_by.clone()).await;
+        drop((fetcher, scope));
+
+        let artifact = TreeSpec { manifest, include };
+        let tree = self.trees.identify(&artifact).await?;
+        let artifact_set = if let Wanted::Set(name) = wanted { Some(name) } else { None };
+        let volume = Volume { target, namespace, pod, artifact, found_by, artifact_set, tree };
+        let _ = chosen.set(volume.clone());
+        let held = self.trees.hold(&volume.artifact).await;
+        let tree = held.map_err(|error| error.about(describe(&volume)))?;
+        Ok((Volume { tree: tree.id(), ..volume }, tree))
+    }
+
+    fn not_ready_yet(&self, volume: Option<&Volume>) -> Error {
+        let Some(volume) = volume else {
+            return Error::new(Kind::Busy, "the store has not yet said which artifact this is")
+                .hint("if this lasts, check that the node can reach `store` of onggi's chart");
+        };
+        let status = self.trees.statuses().into_iter().find(|tree| tree.id == volume.tree);
+        let progress = status.and_then(|tree| tree.progress).unwrap_or_else(|| "starting".into());
+        Error::new(Kind::Busy, format!("{} is not ready yet: {progress}", describe(volume)))
+            .hint("the work goes on, and the pod starts when it is done")
+    }
+
+    fn mount(&self, volume: Volume, tree: &TreeHold, is_read_only: bool) -> Result<Option<Volume>> {
+        let target = &volume.target;
+        let _target = self.volumes.lock(target);
+        let is_pending = self.pending.end(target);
+        if trees::is_mounted(target)? {
+            return Ok(None);
+        } else if !is_pending {
+            return Err(Error::new(Kind::Cancelled, "the volume was unpublished meanwhile"));
+        }
+        match fs::create_dir(target) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+            created => created.at("create the folder", target)?,
+        }
+        // On the disk first: once a pod has seen an artifact, no crash may give it another.
+        self.volumes.insert(&volume, tree)?;
+        self.trees.mount(tree, target, is_read_only)?;
+        Ok(Some(volume))
+    }
+
+    pub(super) async fn unpublish(self: &Arc<Self>, target: PathBuf) -> Result<()> {
+        self.pod_folder(&target)?;
+        self.on_disk(move |agent| agent.unmount(&target)).await
+    }
+
+    fn unmount(&self, target: &Path) -> Result<()> {
+        let _target = self.volumes.lock(target);
+        self.pending.end(target);
+        trees::unmount(target)?;
+        match fs::remove_dir(target) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            removed => removed.at("remove", target)?,
+        }
+        if let Some(Volume { namespace, pod, .. }) = self.volumes.remove(target)? {
+            tracing::info!(namespace, pod, "unmounted");
+        }
+        Ok(())
+    }
+
+    /// Forgets the volumes of pods that the kubelet removed without a word to us. It blocks.
+    pub(super) fn forget_removed_pods(&self) -> Result<()> {
+        for Volume { target, .. } in self.volumes.all() {
+            // Not the volume's own folder, which the kubelet removes whenever a mount fails.
+            let is_there = |pod: PathBuf| pod.try_exists().unwrap_or(true);
+            if !self.pod_folder(&target).is_ok_and(is_there) {
+                let _target = self.volumes.lock(&target);
+                self.volumes.remove(&target)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Fails for a target outside the kubelet's pods, from where a mount would not reach the node.
+    fn pod_folder(&self, target: &Path) -> Result<PathBuf> {
+        let pods = self.kubelet_dir.join("pods");
+        let names: Vec<_> =
+            target.strip_prefix(&pods).into_iter().flat_map(Path::components).collect();
+        if names.len() > 1 && names.iter().all(|name| matches!(name, Component::Normal(_))) {
+            return Ok(pods.join(names[0]));
+        }
+        let (target, pods) = (escaped(target.display()), escaped(pods.display()));
+        Err(Error::invalid(format!("the target '{target}' is not in a pod's folder under {pods}"))
+            .hint("set `kubeletDir` in onggi's chart to the kubelet's root folder"))
+    }
+}
+
+fn describe(volume: &Volume) -> String {
+    format!("{} ({})", volume.found_by, volume.artifact.manifest.short())
+}

@@ -1,0 +1,97 @@
+//! The published volumes. Each has a file, so that it keeps its artifact through any restart.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::io::ErrorKind;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use parking_lot::{Mutex, MutexGuard};
+use serde::{Deserialize, Serialize};
+
+use crate::digest::Digest;
+use crate::error::{IoContext, Result};
+use crate::names::RefName;
+use crate::node::trees::{SharedTrees, TreeHold, TreeId, TreeSpec, json_file, private_folder};
+
+const TARGET_LOCKS: usize = 64;
+
+/// Its JSON is a released format, on the disk and in `onggi node ls`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Volume {
+    /// Where it is mounted. The path names the pod's UID, so no other pod ever has it.
+    pub target: PathBuf,
+    pub namespace: String,
+    pub pod: String,
+    #[serde(flatten)]
+    pub artifact: TreeSpec,
+    /// The ref by which the namespace had access to the artifact.
+    #[serde(rename = "ref")]
+    pub found_by: RefName,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub artifact_set: Option<String>,
+    pub tree: TreeId,
+}
+
+/// Calls that change a volume block, and are made under [`Self::lock`].
+pub struct Volumes {
+    dir: PathBuf,
+    by_target: Mutex<BTreeMap<PathBuf, (Volume, TreeHold)>>,
+    target_locks: [Mutex<()>; TARGET_LOCKS],
+}
+
+impl Volumes {
+    /// Holds their trees, mounted or not: after a boot the kubelet publishes them again.
+    pub fn open(dir: &Path, trees: &SharedTrees) -> Result<Self> {
+        let dir = private_folder(dir.join("volumes"))?;
+        let mut by_target = BTreeMap::new();
+        for entry in fs::read_dir(&dir).at("list", &dir)? {
+            let path = entry.at("list", &dir)?.path();
+            if path.extension().is_some_and(|extension| extension == "new") {
+                fs::remove_file(&path).at("remove", &path)?;
+            } else if let Some(volume) = json_file::read::<Volume>(&path) {
+                let tree = trees.retain(volume.tree);
+                by_target.insert(volume.target.clone(), (volume, tree));
+            }
+        }
+        let target_locks = std::array::from_fn(|_| Mutex::default());
+        Ok(Self { dir, by_target: Mutex::new(by_target), target_locks })
+    }
+
+    pub fn get(&self, target: &Path) -> Option<Volume> {
+        self.by_target.lock().get(target).map(|(volume, _)| volume.clone())
+    }
+
+    pub fn all(&self) -> Vec<Volume> {
+        self.by_target.lock().values().map(|(volume, _)| volume.clone()).collect()
+    }
+
+    /// Orders the mounts and unmounts of one target.
+    pub fn lock(&self, target: &Path) -> MutexGuard<'_, ()> {
+        self.target_locks[usize::from(name_of(target).0[0]) % TARGET_LOCKS].lock()
+    }
+
+    pub fn insert(&self, volume: &Volume, tree: &TreeHold) -> Result<()> {
+        if self.get(&volume.target).as_ref() != Some(volume) {
+            json_file::write(&self.path(&volume.target), volume)?;
+            self.by_target.lock().insert(volume.target.clone(), (volume.clone(), tree.clone()));
+        }
+        Ok(())
+    }
+
+    pub fn remove(&self, target: &Path) -> Result<Option<Volume>> {
+        let path = self.path(target);
+        match fs::remove_file(&path) {
+            Err(error) if error.kind() != ErrorKind::NotFound => Err(error).at("remove", &path),
+            _ => Ok(self.by_target.lock().remove(target).map(|(volume, _)| volume)),
+        }
+    }
+
+    fn path(&self, target: &Path) -> PathBuf {
+        self.dir.join(name_of(target).hex()).with_extension("json")
+    }
+}
+
+fn name_of(target: &Path) -> Digest {
+    Digest::of(target.as_os_str().as_bytes())
+}

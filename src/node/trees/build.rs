@@ -1,0 +1,216 @@
+//! Making a tree ready: hashing the stored one, or building one beside it. A repair is a build that
+//! finds most of its bytes in the damaged tree.
+
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::path::Path;
+use std::sync::Arc;
+
+use super::layout::TreeNote;
+use super::sharing::file_ids;
+use super::staging::{self, MissingFile, StagedTree};
+use super::{SharedTrees, TreeId, TreeSpec, tree_manifest};
+use crate::disk::Space;
+use crate::error::{Error, IoContext, Result};
+use crate::fetch::{self, FetchJob, Fetcher, Output, Subset};
+use crate::format::manifest::{Entry, Manifest, Node};
+use crate::format::record::Record;
+use crate::format::span::span_count;
+use crate::names::Artifact;
+use crate::node::writer::TreeWriter;
+use crate::runtime::Operation;
+use crate::tree::{Differences, compare};
+
+impl SharedTrees {
+    pub(super) async fn make_ready(
+        self: &Arc<Self>,
+        op: &Operation,
+        id: TreeId,
+        spec: &TreeSpec,
+    ) -> Result<()> {
+        if self.catalog.update(id, |entry| entry.note.is_some()) {
+            if self.is_intact(op, id).await {
+                self.on_disk(move |trees| trees.mark_verified(id)).await;
+                return Ok(());
+            }
+            self.metrics.damaged.inc();
+            tracing::warn!(tree = %id.0, manifest = %spec.manifest, "repairing a damaged tree");
+        }
+        self.build(op, id, spec).await?;
+        self.metrics.built.inc();
+        let usage = op.traffic().usage();
+        tracing::info!(
+            tree = %id.0,
+            manifest = %spec.manifest,
+            read_bytes = usage.read_bytes,
+            peer_bytes = usage.peer_bytes,
+            cache_bytes = usage.cache_bytes,
+            base_bytes = usage.base_bytes,
+            "built a tree"
+        );
+        let cache = self.cache.clone();
+        op.disk().spawn(move || cache.trim());
+        Ok(())
+    }
+
+    async fn on_disk<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Self) -> T + Send + 'static,
+    ) -> T {
+        let trees = self.clone();
+        self.runtime.disk().run(move || work(&trees)).await
+    }
+
+    async fn is_intact(self: &Arc<Self>, op: &Operation, id: TreeId) -> bool {
+        let Some(manifest) = self.on_disk(move |trees| trees.layout.manifest(id)).await else {
+            return false;
+        };
+        let found = self.rehash(op, &manifest, &self.layout.files(id), true).await;
+        found.is_ok_and(|differences| differences.is_empty())
+    }
+
+    async fn rehash(
+        &self,
+        op: &Operation,
+        manifest: &Arc<Manifest>,
+        dir: &Path,
+        stop_early: bool,
+    ) -> Result<Differences> {
+        self.metrics.rehashed_bytes.inc_by(manifest.logical_bytes());
+        compare(op, manifest, dir, stop_early).await
+    }
+
+    async fn build(self: &Arc<Self>, op: &Operation, id: TreeId, spec: &TreeSpec) -> Result<()> {
+        let digest = spec.manifest;
+        let fetcher = Fetcher::new(op, &self.sources, Some(vec![Artifact::Digest(digest).into()]));
+        let record = match self.on_disk(move |trees| trees.layout.record(id, digest)).await {
+            Some(record) => record,
+            None => fetcher.record(digest).await?,
+        };
+        let (wanted, artifact) = (spec.clone(), record.manifest.clone());
+        let describe = move || {
+            let subset = wanted.subset_of(&artifact)?;
+            Ok::<_, Error>((Arc::new(tree_manifest(&subset)?), subset))
+        };
+        let (manifest, subset) = op.cpu().run(describe).await?;
+        if manifest.digest() != id.0 {
+            return Err(self.on_disk(move |trees| trees.disown(id)).await);
+        }
+
+        op.progress().begin("waiting for another download of", manifest.logical_bytes());
+        let _large_files = self.file_locks.lock(&manifest).await;
+        let staged = self.stage(op, manifest).await?;
+        let tree = staged.clone();
+        let missing = Arc::new(op.disk().run(move || tree.missing_files()).await);
+        let record = self.fetch(&fetcher, record, subset, &staged, &missing).await?;
+
+        let mut note = self.catalog.update(id, |entry| entry.note.clone()).unwrap_or_default();
+        note.add(spec.clone());
+        note.built_from = Some(spec.clone());
+        note.logical_bytes = staged.manifest.logical_bytes();
+        let finish = move |trees: &Self| {
+            staged.seal(&missing, &record, &note)?;
+            trees.commit(id, &staged, &missing, note)
+        };
+        self.on_disk(finish).await
+    }
+
+    /// For a note that names an artifact of other files. The next attempt goes by the manifest.
+    fn disown(&self, id: TreeId) -> Error {
+        self.catalog.update(id, |entry| entry.note.iter_mut().for_each(|it| it.artifacts.clear()));
+        Error::corrupt(format!("the node's note of the tree {} is damaged", id.0.short()))
+    }
+
+    /// A new tree that has, intact, the files which the node already holds.
+    async fn stage(
+        self: &Arc<Self>,
+        op: &Operation,
+        manifest: Arc<Manifest>,
+    ) -> Result<Arc<StagedTree>> {
+        let create = move |trees: &Self| {
+            let folder = trees.layout.staging.join(trees.runtime.nonce().hex());
+            let donors = trees.donors(file_ids(&manifest).map(|(_, id)| id).collect());
+            let staged = StagedTree::create(folder, manifest, trees.runtime.disk())?;
+            let doubtful = only_files(&staged.manifest, &staged.link_from(&donors))?;
+            Ok::<_, Error>((Arc::new(staged), doubtful))
+        };
+        let (staged, doubtful) = self.on_disk(create).await?;
+        let Some(doubtful) = doubtful else { return Ok(staged) };
+        let damaged = self.rehash(op, &Arc::new(doubtful), &staged.files, false).await?.damaged;
+        let unlink = move || {
+            let mut paths = damaged.iter().map(|path| staged.files.join(path));
+            paths.try_for_each(|path| fs::remove_file(&path).at("remove", &path))?;
+            Ok(staged)
+        };
+        op.disk().run(unlink).await
+    }
+
+    /// Returns the record that served.
+    async fn fetch(
+        self: &Arc<Self>,
+        fetcher: &Arc<Fetcher>,
+        record: Arc<Record>,
+        subset: Subset,
+        staged: &Arc<StagedTree>,
+        missing: &Arc<Vec<MissingFile>>,
+    ) -> Result<Arc<Record>> {
+        if missing.is_empty() {
+            return Ok(record);
+        }
+        let (op, tree, files) = (fetcher.op(), staged.clone(), missing.clone());
+        let (whole, chosen) = (record.clone(), subset.clone());
+        let prepare = move |trees: &Self| {
+            let part = chosen.narrow(&whole);
+            // What this tree needs of the cache is evicted last.
+            part.recipe.streams.iter().for_each(|stream| trees.cache.touch(stream.id));
+            let room = trees.reserve(files.iter().map(|it| Space::of_file(it.id.size)).sum())?;
+            let writer =
+                TreeWriter::new(tree.clone(), &tree.files, &part.manifest, &trees.runtime, true);
+            Ok::<_, Error>((Arc::new(writer.with_reservation(room)), trees.best_base(&part), part))
+        };
+        let (writer, base, part) = self.on_disk(prepare).await?;
+        let spans = missing
+            .iter()
+            .flat_map(|file| (0..span_count(file.id.size) as u32).map(|span| (file.number, span)));
+        let job = FetchJob {
+            output: Some(Output::new(&part, writer.clone(), spans)),
+            bases: Vec::from_iter(base),
+            subset: Some(subset),
+            ..FetchJob::default()
+        };
+        let record = fetch::fetch(fetcher, record, &job).await?;
+        op.disk().run(move || writer.finish()).await.map(|()| record)
+    }
+
+    /// Puts a sealed tree in place, and a damaged one, which cannot be mounted, out of the way.
+    fn commit(
+        &self,
+        id: TreeId,
+        staged: &StagedTree,
+        fetched: &[MissingFile],
+        note: TreeNote,
+    ) -> Result<()> {
+        let renaming = self.renaming.lock();
+        // An abandoned job may have got this far after all.
+        if self.catalog.update(id, |entry| entry.is_verified) {
+            return Ok(());
+        }
+        staged.relink(fetched, &self.donors(fetched.iter().map(|file| file.id).collect()));
+        staged.complete()?;
+        let (folder, damaged) = (self.layout.folder(id), self.take_away(id)?);
+        fs::rename(&staged.folder, &folder).at("publish", &folder)?;
+        self.catalog.update(id, |entry| entry.note = Some(note));
+        self.mark_verified(id);
+        drop(renaming);
+        self.runtime.disk().spawn(move || staging::discard(&damaged));
+        File::open(&self.layout.trees).and_then(|trees| trees.sync_all()).at("flush", &folder)
+    }
+}
+
+/// The folders of `manifest` with the files at `paths`, if there are any.
+fn only_files(manifest: &Manifest, paths: &HashSet<String>) -> Result<Option<Manifest>> {
+    let is_kept = |it: &&Entry| matches!(it.node, Node::Folder { .. }) || paths.contains(&it.path);
+    let narrow =
+        || Manifest::new(manifest.entries().iter().filter(is_kept).cloned().collect(), None);
+    (!paths.is_empty()).then(narrow).transpose()
+}

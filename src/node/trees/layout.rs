@@ -1,0 +1,129 @@
+//! The names and files of the shared trees. They are a released format.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+
+use super::{TreeId, TreeSpec};
+use crate::digest::Digest;
+use crate::error::{IoContext, Result};
+use crate::format::manifest::Manifest;
+use crate::format::record::Record;
+
+/// In a tree's folder: what is mounted.
+pub const FILES: &str = "files";
+/// The tree's own manifest, whose digest names the folder.
+pub const MANIFEST: &str = "manifest.json";
+/// The record of the artifact that it was built from.
+pub const RECORD: &str = "record";
+pub const NOTE: &str = "tree.json";
+
+const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
+/// Any pod can add one, by spelling its patterns anew.
+const MOST_SPECS_NOTED: usize = 256;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct TreeNote {
+    pub built_from: Option<TreeSpec>,
+    /// What has been found to be this tree, the latest last.
+    pub artifacts: Vec<TreeSpec>,
+    pub logical_bytes: u64,
+}
+
+impl TreeNote {
+    pub fn add(&mut self, spec: TreeSpec) {
+        self.artifacts.retain(|known| *known != spec);
+        self.artifacts.push(spec);
+        self.artifacts.drain(..self.artifacts.len().saturating_sub(MOST_SPECS_NOTED));
+    }
+}
+
+pub struct TreeLayout {
+    pub trees: PathBuf,
+    /// Trees on their way in or out. Whatever is here at the start is removed.
+    pub staging: PathBuf,
+    /// Where `trees` is mounted read-only.
+    pub view: PathBuf,
+    pub empty: PathBuf,
+    verified: PathBuf,
+    boot_id: Vec<u8>,
+}
+
+impl TreeLayout {
+    pub fn create(dir: &Path, run_dir: &Path) -> Result<Self> {
+        Ok(Self {
+            trees: private_folder(dir.join("trees"))?,
+            staging: private_folder(dir.join("staging"))?,
+            view: private_folder(dir.join("view"))?,
+            empty: private_folder(dir.join("empty"))?,
+            verified: private_folder(run_dir.join("verified"))?,
+            boot_id: fs::read(BOOT_ID).at("read", Path::new(BOOT_ID))?,
+        })
+    }
+
+    pub fn folder(&self, id: TreeId) -> PathBuf {
+        self.trees.join(id.0.hex())
+    }
+
+    pub fn files(&self, id: TreeId) -> PathBuf {
+        self.folder(id).join(FILES)
+    }
+
+    pub fn note(&self, id: TreeId) -> PathBuf {
+        self.folder(id).join(NOTE)
+    }
+
+    /// Each with the time of its last use, which is its folder's.
+    pub fn stored_trees(&self) -> Result<Vec<(TreeId, SystemTime)>> {
+        let stored = |entry: fs::DirEntry| {
+            let id = TreeId(Digest::from_hex(entry.file_name().to_str()?)?);
+            Some((id, entry.metadata().ok()?.modified().ok()?))
+        };
+        let listing = fs::read_dir(&self.trees).at("list", &self.trees)?;
+        Ok(listing.flatten().filter_map(stored).collect())
+    }
+
+    pub fn stamp_use(&self, id: TreeId, used: SystemTime) {
+        let _ = fs::File::open(self.folder(id)).and_then(|folder| folder.set_modified(used));
+    }
+
+    /// `None` if it is absent or damaged.
+    pub fn manifest(&self, id: TreeId) -> Option<Arc<Manifest>> {
+        let json = fs::read(self.folder(id).join(MANIFEST)).ok()?;
+        Manifest::decode(json, id.0).ok().map(Arc::new)
+    }
+
+    /// `None` unless the tree keeps an intact record of `artifact`.
+    pub fn record(&self, id: TreeId, artifact: Digest) -> Option<Arc<Record>> {
+        let bytes = fs::read(self.folder(id).join(RECORD)).ok()?;
+        Record::decode(&bytes, artifact).ok().map(Arc::new)
+    }
+
+    /// The mark names the boot, in case the run folder is on a disk.
+    pub fn is_marked_verified(&self, id: TreeId) -> bool {
+        fs::read(self.verified.join(id.0.hex())).is_ok_and(|boot| boot == self.boot_id)
+    }
+
+    /// A mark that is lost only costs another hashing.
+    pub fn mark_verified(&self, id: TreeId) {
+        let _ = fs::write(self.verified.join(id.0.hex()), &self.boot_id);
+    }
+
+    pub fn unmark_verified(&self, id: TreeId) {
+        let _ = fs::remove_file(self.verified.join(id.0.hex()));
+    }
+}
+
+/// Makes `path` a folder that only we can enter.
+pub fn private_folder(path: PathBuf) -> Result<PathBuf> {
+    fs::create_dir_all(&path).at("create the folder", &path)?;
+    // A killed agent's view may still be mounted here, and cannot be changed.
+    if fs::metadata(&path).at("read", &path)?.permissions().mode() & 0o077 != 0 {
+        fs::set_permissions(&path, Permissions::from_mode(0o700)).at("set the mode of", &path)?;
+    }
+    Ok(path)
+}

@@ -1,0 +1,46 @@
+//! What `/metrics` tells of the work on trees. The names are a promise.
+
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::registry::Registry;
+
+use crate::runtime::Usage;
+
+#[derive(Clone, Default)]
+pub struct TreeMetrics {
+    pub(super) built: Counter,
+    pub(super) damaged: Counter,
+    pub(super) evicted: Counter,
+    pub(super) rehashed_bytes: Counter,
+    fetched_bytes: Family<[(&'static str, &'static str); 1], Counter>,
+}
+
+impl TreeMetrics {
+    pub fn register(registry: &mut Registry) -> Self {
+        let metrics = Self::default();
+        for (name, help, counter) in [
+            ("trees_built", "Trees built or repaired", &metrics.built),
+            ("trees_damaged", "Stored trees that failed verification", &metrics.damaged),
+            ("trees_evicted", "Idle trees evicted", &metrics.evicted),
+            ("rehashed_bytes", "Stored files hashed again after a boot", &metrics.rehashed_bytes),
+        ] {
+            registry.register(name, help, counter.clone());
+        }
+        let help = "Payload read for trees, by where it came from";
+        registry.register("fetched_bytes", help, metrics.fetched_bytes.clone());
+        // A series that appears only with its first event has no rate for that event.
+        metrics.count(Usage::default());
+        metrics
+    }
+
+    pub(super) fn count(&self, usage: Usage) {
+        for (source, bytes) in [
+            ("store", usage.read_bytes),
+            ("peer", usage.peer_bytes),
+            ("cache", usage.cache_bytes),
+            ("tree", usage.base_bytes),
+        ] {
+            self.fetched_bytes.get_or_create(&[("source", source)]).inc_by(bytes);
+        }
+    }
+}

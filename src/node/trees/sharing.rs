@@ -1,0 +1,99 @@
+//! Taking from the trees that the node already has: whole files by hard link, and ranges as a base.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::path::PathBuf;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use tokio::sync::OwnedMutexGuard;
+
+use super::SharedTrees;
+use crate::diff;
+use crate::digest::FileHash;
+use crate::fetch::Base;
+use crate::format::manifest::{Manifest, Node};
+use crate::format::record::Record;
+use crate::node::destination::Published;
+
+/// A smaller file is not worth waiting for another tree's download: both write it, and the later
+/// one replaces its copy with a link.
+const WORTH_WAITING_BYTES: u64 = 32 << 20;
+
+/// Files with the same content and mode can be one inode.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct FileId {
+    hash: FileHash,
+    pub size: u64,
+    pub mode: u32,
+}
+
+/// A stored tree's file that another tree can link to.
+pub struct Donor {
+    pub path: PathBuf,
+    pub is_verified: bool,
+}
+
+/// In the order of the files' numbers.
+pub fn file_ids(manifest: &Manifest) -> impl Iterator<Item = (&str, FileId)> {
+    manifest.entries().iter().filter_map(|entry| match entry.node {
+        Node::File { mode, size, hash } => Some((entry.path.as_str(), FileId { hash, size, mode })),
+        _ => None,
+    })
+}
+
+/// Lets one build at a time have a large file, so that the others find it stored.
+#[derive(Default)]
+pub struct FileLocks(Mutex<HashMap<FileId, Weak<tokio::sync::Mutex<()>>>>);
+
+impl FileLocks {
+    pub async fn lock(&self, manifest: &Manifest) -> Vec<OwnedMutexGuard<()>> {
+        // In sorted order, which rules out deadlock.
+        let ids = file_ids(manifest).map(|(_, id)| id);
+        let large: BTreeSet<_> = ids.filter(|id| id.size >= WORTH_WAITING_BYTES).collect();
+        self.0.lock().retain(|_, lock| lock.strong_count() > 0);
+        let mut guards = Vec::new();
+        for id in large {
+            guards.push(self.lock_of(id).lock_owned().await);
+        }
+        guards
+    }
+
+    fn lock_of(&self, id: FileId) -> Arc<tokio::sync::Mutex<()>> {
+        let mut locks = self.0.lock();
+        let lock = locks.get(&id).and_then(Weak::upgrade).unwrap_or_default();
+        locks.insert(id, Arc::downgrade(&lock));
+        lock
+    }
+}
+
+impl SharedTrees {
+    /// Where the node has each of the `wanted` files, in a verified tree if possible. It blocks.
+    pub(super) fn donors(&self, mut wanted: HashSet<FileId>) -> HashMap<FileId, Donor> {
+        let mut trees = self.catalog.stored(|id, entry| Some((entry.is_verified, id)));
+        trees.sort();
+        let mut donors = HashMap::new();
+        while let Some((is_verified, tree)) = trees.pop().filter(|_| !wanted.is_empty()) {
+            let Some(manifest) = self.layout.manifest(tree) else { continue };
+            for (path, id) in file_ids(&manifest).filter(|(_, id)| wanted.remove(id)) {
+                donors.insert(id, Donor { path: self.layout.files(tree).join(path), is_verified });
+            }
+        }
+        donors
+    }
+
+    /// The stored tree that shares the most streams with `wanted`. It may be damaged or evicted while
+    /// it is read, since a fetch checks all that it takes from a base. It blocks.
+    pub(super) fn best_base(&self, wanted: &Record) -> Option<Base> {
+        let streams = wanted.recipe.stream_places();
+        let built = self.catalog.stored(|id, it| Some((id, it.note.as_ref()?.built_from.clone()?)));
+        let sharing = built.into_iter().filter_map(|(id, spec)| {
+            let whole = self.layout.record(id, spec.manifest)?;
+            let record = spec.subset_of(&whole.manifest).ok()?.narrow(&whole);
+            let own = record.recipe.streams.iter();
+            let shared = own.filter(|stream| streams.contains_key(&stream.id)).count();
+            (shared > 0).then(|| (shared, Published { dir: self.layout.files(id), record }))
+        });
+        let (_, tree) = sharing.max_by_key(|(shared, _)| *shared)?;
+        Some(Base { plan: Arc::new(diff::plan(&tree.record, wanted)), tree })
+    }
+}

@@ -1,0 +1,208 @@
+//! A node with an agent on it: its own `/run`, a store behind a proxy, and an API server that has labels.
+
+use std::fs;
+use std::ops::Deref;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use rustix::mount::{UnmountFlags, unmount};
+use serde_json::{Value, json};
+use tonic::{Code, Status};
+
+use super::kubelet::{KUBELET_DIR, Publish, Unpublish, call, target_of};
+use crate::support::net::http::Server;
+use crate::support::{Child, DEADLINE, Scene, assert_same_tree, random, with_mounts};
+
+pub const MIB: usize = 1 << 20;
+pub const SERVE: &str = "node serve --node-name n1 --access access.json --kubelet-dir /run/kubelet \
+                         --state-dir state --listen 127.0.0.1:0";
+
+pub struct Node<'a> {
+    scene: &'a Scene,
+    /// Runs `mount` with these arguments.
+    pub mount: &'a dyn Fn(&str),
+    pub labels: Arc<Mutex<Value>>,
+    /// For the next start.
+    pub flags: String,
+    agent: Option<Child>,
+}
+
+/// The namespace `team` may mount `prod/*`. The agent is not started yet.
+pub fn on_node(work: impl FnOnce(&mut Node) + Send) {
+    let scene = Scene::empty();
+    let labels = Arc::new(Mutex::new(json!({})));
+    let api = api_server(labels.clone());
+    let kubeconfig = json!({
+        "current-context": "test",
+        "clusters": [{"name": "test", "cluster": {"server": format!("http://{}", api.address)}}],
+        "contexts": [{"name": "test", "context": {"cluster": "test"}}],
+    });
+    scene.set_env("KUBECONFIG", scene.write("kubeconfig", kubeconfig.to_string()));
+    scene.write("access.json", r#"{"team": ["prod/*"], "*": ["public/*"]}"#);
+    with_mounts(&scene, |mount| {
+        mount("-t tmpfs none /run");
+        fs::create_dir_all(format!("{KUBELET_DIR}/pods")).unwrap();
+        let flags = "--cache-min-free 0".into();
+        work(&mut Node { scene: &scene, mount, labels, flags, agent: None });
+    });
+}
+
+fn api_server(labels: Arc<Mutex<Value>>) -> Server {
+    Server::start(None, move |request| {
+        let (status, body) = match request.uri().path() {
+            "/api/v1/nodes/n1" => {
+                let metadata = json!({"name": "n1", "labels": *labels.lock()});
+                let kind = "PartialObjectMetadata";
+                (200, json!({"apiVersion": "meta.k8s.io/v1", "kind": kind, "metadata": metadata}))
+            }
+            _ => (404, json!({"kind": "Status", "status": "Failure", "code": 404})),
+        };
+        let response = http::Response::builder().status(status).body(body.to_string().into());
+        std::future::ready(response.unwrap())
+    })
+}
+
+impl Deref for Node<'_> {
+    type Target = Scene;
+
+    fn deref(&self) -> &Scene {
+        self.scene
+    }
+}
+
+/// Makes the folder that the kubelet would, and calls the agent.
+pub fn publish_within(deadline: Duration, volume: Publish) -> Result<(), Status> {
+    if volume.target_path.starts_with(KUBELET_DIR) {
+        fs::create_dir_all(Path::new(&volume.target_path).parent().unwrap()).unwrap();
+    }
+    call("Node/NodePublishVolume", volume, deadline)
+}
+
+/// Returns where it is mounted.
+#[track_caller]
+pub fn publish(volume: Publish) -> PathBuf {
+    let target = PathBuf::from(&volume.target_path);
+    publish_within(DEADLINE, volume).unwrap();
+    target
+}
+
+/// Returns the message, which becomes the pod's event.
+#[track_caller]
+pub fn refusal(code: Code, volume: Publish) -> String {
+    let target = volume.target_path.clone();
+    let status = publish_within(DEADLINE, volume).expect_err("it was mounted");
+    assert_eq!(status.code(), code, "{}", status.message());
+    assert!(!status.message().contains(" --"), "an event names a flag: {}", status.message());
+    assert_eq!(mounts_at(&target), Vec::<String>::new());
+    status.message().into()
+}
+
+#[track_caller]
+pub fn unpublish(pod: &str) {
+    let volume = Unpublish { volume_id: format!("csi-{pod}"), target_path: target_of(pod) };
+    call("Node/NodeUnpublishVolume", volume, DEADLINE).unwrap();
+    assert!(!Path::new(&target_of(pod)).exists());
+}
+
+/// The lines of the mount table for what is mounted at or below `path`.
+pub fn mounts_at(path: &str) -> Vec<String> {
+    let table = fs::read_to_string("/proc/thread-self/mountinfo").unwrap();
+    let is_there = |line: &&str| line.split(' ').nth(4).is_some_and(|at| at.starts_with(path));
+    table.lines().filter(is_there).map(Into::into).collect()
+}
+
+#[track_caller]
+pub fn inode(pod: &str, file: &str) -> u64 {
+    Path::new(&target_of(pod)).join(file).metadata().unwrap().ino()
+}
+
+impl Node<'_> {
+    /// Writes the folder `name`, with a model of `len` bytes, and pushes it as `prod/NAME`.
+    pub fn push(&self, name: &str, seed: u64, len: usize) -> String {
+        self.write(format!("{name}/model.bin"), random(seed, len));
+        self.write(format!("{name}/conf/name.txt"), name);
+        self.run(&format!("push --ref prod/{name} {name}")).digest()
+    }
+
+    /// Kills an agent that is running, and starts one.
+    pub fn start(&mut self) {
+        self.kill();
+        let mut agent = self.spawn(&format!("{SERVE} {}", self.flags));
+        agent.wait_for_line(r#""message":"serving","#);
+        self.agent = Some(agent);
+    }
+
+    pub fn kill(&mut self) {
+        if let Some(agent) = self.agent.take() {
+            assert!(!agent.stderr().contains("panicked"), "{}", agent.stderr());
+        }
+    }
+
+    pub fn take_agent(&mut self) -> Child {
+        self.agent.take().unwrap()
+    }
+
+    pub fn agent(&self) -> &Child {
+        self.agent.as_ref().unwrap()
+    }
+
+    /// Ends the agent, the mounts and `/run/onggi`, and keeps the disks.
+    pub fn power_off(&mut self) {
+        self.kill();
+        for line in mounts_at(KUBELET_DIR) {
+            unmount(line.split(' ').nth(4).unwrap(), UnmountFlags::empty()).unwrap();
+        }
+        fs::remove_dir_all("/run/onggi").unwrap();
+    }
+
+    #[track_caller]
+    pub fn assert_has(&self, pod: &str, folder: &str) {
+        assert_same_tree(&self.path(folder), Path::new(&target_of(pod)));
+    }
+
+    pub fn inventory(&self) -> Value {
+        self.run("node ls --json").ok().json()
+    }
+
+    /// The digests of the artifacts that have a tree, sorted.
+    pub fn held(&self) -> Vec<String> {
+        let inventory = self.inventory();
+        let trees = inventory["trees"].as_array().unwrap().iter();
+        let artifacts = trees.flat_map(|tree| tree["artifacts"].as_array().unwrap());
+        let mut held: Vec<_> =
+            artifacts.map(|it| it["manifest"].as_str().unwrap().into()).collect();
+        held.sort();
+        held
+    }
+
+    /// The folder on the node's disk that is mounted for `pod`.
+    pub fn stored_tree(&self, pod: &str) -> PathBuf {
+        let inventory = self.inventory();
+        let volume = inventory["volumes"].as_array().unwrap().iter().find(|it| it["pod"] == pod);
+        let tree = &volume.unwrap()["tree"].as_str().unwrap()["sha256:".len()..];
+        self.path(format!("state/v1/trees/{tree}/files"))
+    }
+
+    /// The whole answer, from its status line on.
+    pub fn http_get(&self, route: &str) -> String {
+        use std::io::{Read, Write};
+        let log = self.agent().stderr();
+        let line = log.lines().find(|line| line.contains("probes and metrics")).unwrap();
+        let line: Value = serde_json::from_str(line).unwrap();
+        let mut socket = std::net::TcpStream::connect(line["address"].as_str().unwrap()).unwrap();
+        socket.write_all(format!("GET {route} HTTP/1.0\r\n\r\n").as_bytes()).unwrap();
+        let mut answer = String::new();
+        socket.read_to_string(&mut answer).unwrap();
+        answer
+    }
+
+    #[track_caller]
+    pub fn metric(&self, series: &str) -> u64 {
+        let (text, start) = (self.http_get("/metrics"), format!("onggi_agent_{series} "));
+        let value = text.lines().find_map(|line| line.strip_prefix(&start));
+        value.unwrap_or_else(|| panic!("no {series} in {text}")).parse().unwrap()
+    }
+}
