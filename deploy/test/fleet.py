@@ -16,7 +16,7 @@ from s3_store import S3_PORT, Store, with_firmware
 FIRMWARE_LABEL = "furiosa.ai/firmware.version"
 OLD, NEW = "2026.3.0", "2026.4.0"
 FIRMWARES = {"node1": OLD, "node2": OLD, "node3": NEW}
-PROFILE = (CHECKOUT / "deploy/base/request.yaml").read_text()
+PROFILE = (CHECKOUT / "deploy/workload/request.yaml").read_text()
 # The chart's namespace.
 SYSTEM = "onggi"
 AGENTS = f"-n {SYSTEM} -l app.kubernetes.io/name=onggi-agent"

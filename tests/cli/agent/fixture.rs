@@ -17,7 +17,6 @@ fn volumes_of_format_1_come_back_with_no_store_and_no_cache() {
         node.write("a/model.bin", "weights\n");
         node.write("a/conf/name.txt", "a\n");
         node.link("a/link", "conf/name.txt");
-        if !fs::exists(FIXTURE).unwrap() {
         let copied = Command::new("cp").arg("-r").arg(FIXTURE).arg(node.path("state")).status();
         assert!(copied.unwrap().success());
         for pod in ["whole", "part"] {
