@@ -11,8 +11,9 @@ use crate::digest::Digest;
 use crate::error::{Error, Kind, Result, Setting};
 use crate::format::bundle::Bundle;
 use crate::format::manifest::Manifest;
+use crate::format::receipt::Receipt;
 use crate::names::{Artifact, Pattern, RefName};
-use crate::node::destination::published;
+use crate::node::destination::receipt_of;
 use crate::profile::{Assignment, Profile};
 use crate::runtime::Operation;
 use crate::store::{History, StoreHandle, Version};
@@ -138,10 +139,10 @@ pub async fn bundles(
 }
 
 /// What onggi delivered to `dir`, by its receipt. The files are not looked at.
-pub async fn delivered_to(op: &Operation, dir: &Path) -> Result<Arc<Manifest>> {
+pub async fn delivered_to(op: &Operation, dir: &Path) -> Result<Receipt> {
     let folder = dir.to_owned();
-    let found = op.disk().run(move || published(&folder)).await;
-    found.map(|tree| tree.record.manifest.clone()).ok_or_else(|| {
+    let found = op.disk().run(move || receipt_of(&folder)).await;
+    found.ok_or_else(|| {
         let cause = format!("{} has no receipt of a delivery", escaped(dir.display()));
         let hint = "check the path, or compare the folder with `onggi verify ARTIFACT --dir DIR`";
         Error::new(Kind::NotFound, cause).adjust(Setting::Destination, hint)

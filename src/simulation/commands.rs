@@ -111,7 +111,9 @@ impl Fixtures {
         };
         let trees = (0..TREE_COUNT).map(tree).collect();
         let archive = Arc::new(Mutex::new(Bucket::new()));
-        let key = SigningKey::from_pem(&rcgen::KeyPair::generate().unwrap().serialize_pem());
+        let key = SigningKey::from_pem(
+            &rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap().serialize_pem(),
+        );
         let (key, digests, starts) = (Arc::new(key.unwrap()), Vec::new(), Vec::new());
         let mut fixtures = Self { folder, trees, digests, archive, key, starts };
 

@@ -80,8 +80,10 @@ async fn a_pin_holds_its_digests_for_its_life_and_nothing_else() {
     for (pinned, removed_at_once) in [(digests[0], 0), (digests[1], 1)] {
         let pin = async |store: &Store| store.pin("owner", &[pinned], 600 * MINUTE).await.unwrap();
         let store = store_after(pin).await;
+        // Until the lease of the removal has expired.
+        sleep(3 * MINUTE).await;
         assert_eq!(removed(&store).await, removed_at_once);
-        sleep(599 * MINUTE).await;
+        sleep(596 * MINUTE).await;
         assert_eq!(removed(&store).await, 0);
         sleep(2 * MINUTE).await;
         assert_eq!(removed(&store).await, 1 - removed_at_once);

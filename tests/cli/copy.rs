@@ -118,3 +118,22 @@ fn a_copy_of_nothing_or_into_a_used_place_is_refused() {
     sandbox.run("copy --json --to documents model").fails("exists");
     assert_eq!(files_under(&sandbox.path("documents")).len(), 1);
 }
+
+#[test]
+fn one_damaged_artifact_does_not_stop_the_others() {
+    for damaged in ["packs", "records"] {
+        let sandbox = Sandbox::new();
+        push_new(&sandbox, "bad", 0, 20 * KIB);
+        sandbox.run("tag bad alias").ok();
+        flip_middle_byte(&objects(&sandbox, damaged)[0]);
+        let good = ["a", "b", "c", "d", "e"];
+        for (seed, name) in (1..).zip(good) {
+            push_new(&sandbox, name, seed, 20 * KIB);
+        }
+        let copied = sandbox.run("copy --json --to other *").fails("corrupt").json();
+        assert!(copied["error"].as_str().unwrap().contains("alias, bad"), "{copied}");
+        assert_eq!(copied["failed"][0]["refs"], json!(["alias", "bad"]));
+        assert_eq!(copied["artifacts"].as_array().unwrap().len(), good.len());
+        good.iter().for_each(|name| assert_pulls(&sandbox, &format!("--store other {name}"), name));
+    }
+}

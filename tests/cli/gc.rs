@@ -1,5 +1,8 @@
 //! `gc`: what it removes, what it leaves, and what it says.
 
+mod restore;
+mod storage_classes;
+
 use std::fs;
 use std::time::Duration;
 

@@ -2,7 +2,10 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{
+    AtomicBool, AtomicU64,
+    Ordering::{Relaxed, SeqCst},
+};
 use std::time::{Duration, Instant};
 
 use crate::support::store::*;
@@ -28,6 +31,8 @@ struct Race {
     sandbox: Sandbox,
     leases: Leases,
     digests: Vec<String>,
+    /// For each writer, a count that is odd while its ref is known to exist and nothing changes it.
+    phases: [AtomicU64; WRITERS as usize],
     dice: AtomicU64,
     kills: AtomicU64,
     deleted_packs: AtomicU64,
@@ -89,7 +94,7 @@ impl Race {
     }
 
     /// Works on a ref of its own, and returns the states that it may be in.
-    fn write(&self, name: &str) -> BTreeSet<Option<usize>> {
+    fn write(&self, name: &str, phase: &AtomicU64) -> BTreeSet<Option<usize>> {
         let (mut possible, mut pushes) = (BTreeSet::from([None]), 0);
         let started = Instant::now();
         while !self.is_over.load(Relaxed)
@@ -103,6 +108,7 @@ impl Race {
                 Some(tree) => format!("push --json --profile profile.json --ref {name} tree{tree}"),
                 None => format!("rm-ref --json {name}"),
             };
+            phase.store((phase.load(SeqCst) | 1) + 1, SeqCst);
             match self.run(&line) {
                 Some(outcome) if outcome.code == 0 => {
                     pushes += u64::from(tree.is_some());
@@ -114,6 +120,7 @@ impl Race {
                 Some(outcome) => panic!("{outcome}"),
                 None => drop(possible.insert(tree)),
             }
+            phase.fetch_add((!possible.contains(&None)).into(), SeqCst);
             self.check(name, &possible);
         }
         possible
@@ -126,14 +133,19 @@ impl Race {
         }
     }
 
-    /// What stays referenced always arrives. Anything else arrives or leaves nothing.
+    /// What stays referenced always arrives. Anything else may fail only for being absent or for
+    /// having been collected, and then leaves nothing.
     fn read(&self) {
-        let name =
-            if self.roll(2) == 0 { "steady".into() } else { format!("w{}", self.roll(WRITERS)) };
+        let writer = (self.roll(2) == 0).then(|| self.roll(WRITERS) as usize);
+        let name = writer.map_or("steady".into(), |writer| format!("w{writer}"));
+        let phase = || writer.map_or(1, |writer| self.phases[writer].load(SeqCst));
+        let phase_at_start = phase();
         let dest = format!("out/{}", self.roll(u64::MAX));
         let line = format!("prepare --no-sync --request profile.json --dir {dest} {name}");
-        match self.run(&line) {
-            Some(outcome) if outcome.code == 0 || name == "steady" => {
+        let outcome = self.run(&line);
+        let stayed = phase_at_start % 2 == 1 && phase() == phase_at_start;
+        match outcome {
+            Some(outcome) if outcome.code == 0 || stayed => {
                 let found = &outcome.ok().json()["selection"]["manifest"];
                 let tree = self.digests.iter().position(|digest| found == digest).unwrap();
                 assert_same_tree(
@@ -141,7 +153,17 @@ impl Race {
                     &self.sandbox.path(dest),
                 );
             }
-            Some(outcome) => assert!(!self.sandbox.exists(dest), "{}", outcome.exits(1)),
+            Some(outcome) => {
+                let report = outcome.json();
+                let cause = report["error"].as_str().unwrap();
+                let is_gone = match report["error_kind"].as_str().unwrap() {
+                    "not_found" => cause.contains("there is no"),
+                    "corrupt" => cause.contains("is missing"),
+                    _ => false,
+                };
+                assert!(is_gone && !self.sandbox.exists(dest), "{outcome}");
+                outcome.exits(1);
+            }
             None => {}
         }
     }
@@ -160,6 +182,7 @@ fn race(sandbox: Sandbox, leases: Leases) {
         digests: (0..=TREES).map(digest_of).collect(),
         sandbox,
         leases,
+        phases: Default::default(),
         dice: 0.into(),
         kills: 0.into(),
         deleted_packs: 0.into(),
@@ -176,13 +199,14 @@ fn race(sandbox: Sandbox, leases: Leases) {
                 }
             });
         }
-        let write = |name| {
+        let write = |(name, phase)| {
             scope.spawn(move || {
                 let _stopper = Stopper(&race.is_over);
-                race.write(name)
+                race.write(name, phase)
             })
         };
-        let writers: Vec<_> = names.iter().map(String::as_str).map(write).collect();
+        let writers: Vec<_> =
+            names.iter().map(String::as_str).zip(&race.phases).map(write).collect();
         let states = writers.into_iter().map(|writer| writer.join().unwrap()).collect();
         race.is_over.store(true, Relaxed);
         states

@@ -9,6 +9,7 @@ use crate::cli::output::Output;
 use crate::cli::table::Table;
 use crate::error::Result;
 use crate::format::manifest::{Manifest, Node};
+use crate::format::receipt::Receipt;
 use crate::names::{Artifact, RefName};
 use crate::ops::catalog::{self, Inspection, PastVersion, inspect};
 use crate::text::{counted, size};
@@ -40,25 +41,36 @@ pub struct Inspect {
 impl Inspect {
     pub async fn run(self, invocation: &Invocation) -> Result<()> {
         let Invocation { op, output, .. } = invocation;
-        let manifest = match (&self.dir, &self.artifact) {
-            (Some(dir), _) => catalog::delivered_to(op, dir).await?,
-            (_, Some(artifact)) if self.manifest => {
-                catalog::manifest(op, &invocation.store()?, artifact).await?
+        match (&self.dir, &self.artifact) {
+            (Some(dir), _) if self.manifest => {
+                show_canonical(output, catalog::delivered_to(op, dir).await?.artifact());
             }
-            (_, Some(artifact)) if self.bundles => return show_bundles(invocation, artifact).await,
-            (_, Some(artifact)) => return show_stored(invocation, artifact).await,
+            (Some(dir), _) => show_receipt(output, &catalog::delivered_to(op, dir).await?),
+            (_, Some(artifact)) if self.manifest => {
+                let manifest = catalog::manifest(op, &invocation.store()?, artifact).await?;
+                show_canonical(output, &manifest);
+            }
+            (_, Some(artifact)) if self.bundles => show_bundles(invocation, artifact).await?,
+            (_, Some(artifact)) => show_stored(invocation, artifact).await?,
             (None, None) => unreachable!("one of them is required"),
-        };
-        if self.manifest {
-            let text = String::from_utf8_lossy(manifest.json());
-            output.set("manifest", &manifest.digest());
-            output.set("canonical", &text);
-            output.print_exact(&text);
-        } else {
-            show_manifest(output, &manifest, Vec::new());
         }
         Ok(())
     }
+}
+
+fn show_canonical(output: &Output, manifest: &Manifest) {
+    let text = String::from_utf8_lossy(manifest.json());
+    output.set("manifest", &manifest.digest());
+    output.set("canonical", &text);
+    output.print_exact(&text);
+}
+
+fn show_receipt(output: &Output, receipt: &Receipt) {
+    let include = receipt.subset_of.as_ref().map(|subset| &subset.include);
+    let rows = include.iter().map(|include| ["only".into(), include.join(" ")]).collect();
+    show_manifest(output, receipt.artifact(), &receipt.record.manifest, rows);
+    output.set("subset", &include.is_some());
+    include.into_iter().for_each(|include| output.set("include", include));
 }
 
 async fn show_bundles(invocation: &Invocation, artifact: &Artifact) -> Result<()> {
@@ -94,7 +106,7 @@ async fn show_stored(invocation: &Invocation, artifact: &Artifact) -> Result<()>
     rows.extend(hints.iter().map(|hint| {
         ["signature".into(), format!("claims the key {}", hint.unwrap_or("of a certificate"))]
     }));
-    show_manifest(output, &manifest, rows);
+    show_manifest(output, &manifest, &manifest, rows);
     output.set("refs", &refs);
     output
         .set("signatures", &hints.iter().map(|hint| json!({"key_hint": hint})).collect::<Vec<_>>());
@@ -103,14 +115,14 @@ async fn show_stored(invocation: &Invocation, artifact: &Artifact) -> Result<()>
     Ok(())
 }
 
-/// `rows` follow the digest in the overview.
-fn show_manifest(output: &Output, manifest: &Manifest, rows: Vec<[String; 2]>) {
-    output.set("manifest", &manifest.digest());
-    output.set("logical_bytes", &manifest.logical_bytes());
-    output.set("profile", &manifest.profile());
-    output.set("entries", &manifest.entries());
-    output.print(overview(manifest, rows));
-    output.print(format!("\n{}", entries(manifest)));
+/// `files` are all of the artifact's, or a subset. `rows` follow the digest in the overview.
+fn show_manifest(output: &Output, artifact: &Manifest, files: &Manifest, rows: Vec<[String; 2]>) {
+    output.set("manifest", &artifact.digest());
+    output.set("logical_bytes", &files.logical_bytes());
+    output.set("profile", &artifact.profile());
+    output.set("entries", &files.entries());
+    output.print(overview(artifact, files, rows));
+    output.print(format!("\n{}", entries(files)));
 }
 
 fn print_history(output: &Output, history: &[PastVersion]) {
@@ -124,12 +136,12 @@ fn print_history(output: &Output, history: &[PastVersion]) {
     output.print(format!("\n{}", table.render()));
 }
 
-fn overview(manifest: &Manifest, rows: Vec<[String; 2]>) -> String {
+fn overview(manifest: &Manifest, files: &Manifest, rows: Vec<[String; 2]>) -> String {
     let mut table = Table::default();
     table.row(["digest".into(), manifest.digest().to_string()]);
     rows.into_iter().for_each(|row| table.row(row));
-    let files = counted(manifest.files().len(), "file");
-    table.row(["size".into(), format!("{} in {files}", size(manifest.logical_bytes()))]);
+    let count = counted(files.files().len(), "file");
+    table.row(["size".into(), format!("{} in {count}", size(files.logical_bytes()))]);
     match manifest.profile() {
         Some(profile) => {
             profile.fields().into_iter().for_each(|field| table.row(<[String; 2]>::from(field)))

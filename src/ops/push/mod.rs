@@ -18,7 +18,7 @@ use self::dedup::{DedupIndex, ReuseCheck};
 use self::packer::Packer;
 use self::tables::ChunkLocation;
 use super::refs::{
-    Change, Precondition, RefOptions, warn_of_other_hardware, warn_of_trailing_slash,
+    Change, Precondition, RefOptions, RefStates, warn_of_other_hardware, warn_of_trailing_slash,
 };
 use crate::digest::{Digest, StreamId};
 use crate::error::{Result, Setting};
@@ -60,38 +60,6 @@ pub struct Pushed {
     pub existing: Vec<(RefName, Digest)>,
 }
 
-/// The refs of a push as they are in the store now.
-#[derive(Default)]
-struct RefStates {
-    /// Each with what it names.
-    to_write: Vec<(RefName, Option<Digest>)>,
-    existing: Vec<(RefName, Digest)>,
-}
-
-impl RefStates {
-    async fn read(store: &Store, options: &PushOptions) -> Result<Self> {
-        let read = |name: RefName| async move { Ok((store.history(&name).await?.target(), name)) };
-        let mut states = Self::default();
-        for (current, name) in store.each(options.refs.clone(), read).await? {
-            match options.ref_options.precondition.allows(&name, current)? {
-                true => states.to_write.push((name, current)),
-                false => states.existing.extend(current.map(|current| (name, current))),
-            }
-        }
-        Ok(states)
-    }
-
-    /// What the first ref names, if there are refs and none is to be written.
-    fn all_existing(&self) -> Option<Digest> {
-        self.existing.first().filter(|_| self.to_write.is_empty()).map(|(_, digest)| *digest)
-    }
-
-    fn changes(&self, manifest: Digest) -> Vec<Change> {
-        let changing = self.to_write.iter().filter(|(_, previous)| *previous != Some(manifest));
-        changing.cloned().map(|(name, previous)| Change { name, previous, manifest }).collect()
-    }
-}
-
 /// Stores the folder or file at `source`, making the store if there is none.
 pub async fn push(
     op: &Operation,
@@ -112,7 +80,7 @@ pub async fn push(
     let store = store.open_or_create(op).await?;
     let states = match options.ref_options.precondition {
         Precondition::Always => RefStates::default(),
-        _ => RefStates::read(&store, options).await?,
+        ref precondition => RefStates::read(&store, &options.refs, precondition).await?,
     };
     let (manifest, states) = match states.all_existing() {
         Some(digest) => (digest, states),
@@ -139,7 +107,9 @@ async fn upload(
         let states = match known_states.take() {
             Some(states) => states,
             None => {
-                let states = RefStates::read(store, options).await?;
+                let states =
+                    RefStates::read(store, &options.refs, &options.ref_options.precondition)
+                        .await?;
                 warn_of_other_hardware(store, &states.changes(digest), &record.manifest).await;
                 states
             }

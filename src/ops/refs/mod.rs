@@ -3,6 +3,7 @@
 mod moves;
 mod remove;
 mod rollback;
+mod states;
 mod tag;
 
 use std::collections::BTreeSet;
@@ -13,6 +14,7 @@ use serde::Serialize;
 
 pub use remove::{RemoveOptions, RemovedRef, remove};
 pub use rollback::rollback;
+pub use states::RefStates;
 pub use tag::{TagOptions, TagSource, tag};
 
 use crate::digest::{Digest, DigestPrefix};

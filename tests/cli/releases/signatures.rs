@@ -1,0 +1,124 @@
+//! Storing signatures, and keeping them with their artifact.
+
+use std::time::Duration;
+
+use serde_json::json;
+
+use super::*;
+use crate::support::store::*;
+use crate::support::*;
+
+fn with_keys<S: std::ops::Deref<Target = Sandbox>>(sandbox: S) -> S {
+    ["ci", "release"].into_iter().for_each(|name| write_keys(&sandbox, name));
+    sandbox
+}
+
+fn is_signature_write(request: &Request) -> bool {
+    request.method == "PUT" && request.target.contains(".sig")
+}
+
+#[test]
+fn each_key_signs_once_and_changes_no_digest() {
+    let sandbox = with_keys(Box::new(Sandbox::new()));
+    let digest = push_build(&sandbox, "build", "--ref staging/a");
+    assert_eq!(signature_count(&sandbox, "staging/a"), 0);
+    assert_eq!(push_build(&sandbox, "build", "--ref staging/a --sign-key ci.key"), digest);
+    assert_eq!(json(&sandbox, "sign --key ci.key staging/*")["artifacts"][0]["added"], false);
+    sandbox.run("tag staging/* prod/*").ok();
+    sandbox.run("tag --dry-run --sign-key release.key staging/* prod/*").ok();
+    assert_eq!(signature_count(&sandbox, "prod/a"), 1);
+    for _ in 0..2 {
+        sandbox.run("tag --sign-key release.key staging/* prod/*").ok();
+    }
+    assert_eq!(json(&sandbox, "inspect prod/a")["signatures"].as_array().unwrap().len(), 2);
+    ["ci", "release"].into_iter().for_each(|key| assert_signed(&sandbox, "prod/a", key));
+
+    sandbox.run("tag --set firmware=2 prod/a next").ok().says("sign it anew");
+    assert_eq!(signature_count(&sandbox, "next"), 0);
+    sandbox.run("tag --set firmware=2 --sign-key ci.key prod/a next").ok().never_says("anew");
+    assert_signed(&sandbox, "next", "ci");
+}
+
+#[test]
+fn a_bundle_is_stored_only_for_the_artifact_that_it_signs() {
+    let sandbox = with_keys(Box::new(Sandbox::new()));
+    let digest = push_build(&sandbox, "a", "--store elsewhere --ref a --sign-key ci.key");
+    sandbox.write("bundle.json", sandbox.run("inspect --store elsewhere --bundles a").ok().stdout);
+    push_build(&sandbox, "b", "--ref b");
+    sandbox.run(&format!("sign --json --bundle bundle.json {digest}")).fails("not_found");
+    push_build(&sandbox, "a", "--ref a");
+    sandbox.run("sign --json --bundle bundle.json *").fails("invalid_input").says("--manifest");
+    sandbox.run("sign --json --bundle profile.json a").fails("invalid_input");
+    sandbox.run("sign --json a").fails("invalid_input");
+    assert_eq!(signature_count(&sandbox, "a"), 0);
+    for added in [true, false] {
+        assert_eq!(json(&sandbox, "sign --bundle bundle.json a")["artifacts"][0]["added"], added);
+    }
+    assert_signed(&sandbox, "a", "ci");
+}
+
+#[test]
+fn a_ref_does_not_appear_if_its_signature_cannot_be_stored() {
+    let scene = with_keys(Scene::with_variants());
+    scene.proxy.inject(ALWAYS, is_signature_write, Fault::Refuse(403, "AccessDenied"));
+    for line in ["push --ref prod a", "tag a prod"] {
+        scene.run(&format!("{line} --json --sign-key ci.key")).fails("denied");
+    }
+    assert!(!named(&scene).contains_key("prod"));
+}
+
+#[test]
+fn gc_keeps_a_signature_exactly_as_long_as_its_artifact() {
+    let sandbox = with_keys(Box::new(Sandbox::new()));
+    let whole = weights(1, MIB);
+    push_bytes(&sandbox, "whole", whole.clone());
+    push_bytes(&sandbox, "part", every_other_slice(&whole));
+    sandbox.run("sign --key ci.key *").ok();
+    sandbox.run("rm-ref whole").ok();
+    assert_eq!(json(&sandbox, "gc --grace 0s")["repacked_packs"], 1);
+    assert_signed(&sandbox, "part", "ci");
+    assert_eq!(objects(&sandbox, "records").len(), 2);
+    sandbox.run("rm-ref part").ok();
+    sandbox.run("gc --grace 0s").ok();
+    assert_eq!([objects(&sandbox, "records").len(), objects(&sandbox, "marks").len()], [0, 0]);
+}
+
+#[test]
+fn a_rollback_beside_a_paused_gc_keeps_the_signature() {
+    let scene = with_keys(Scene::with_variants());
+    scene.run("sign --key ci.key a").ok();
+    scene.run("rm-ref a").ok();
+    scene.s3.advance_clock(Duration::from_secs(10));
+    let gate = scene.proxy.hold(|it| it.is("DELETE", "records"));
+    let gc = scene.spawn("gc --grace 0s");
+    gate.wait();
+    scene.run("rollback a").ok();
+    gate.release();
+    gc.wait().ok();
+    assert_signed(&scene, "a", "ci");
+    assert_pulls(&scene, "a", "a");
+}
+
+#[test]
+fn copy_carries_signatures_and_can_require_them() {
+    let scene = with_keys(Scene::with_variants());
+    scene.run("copy --to mirror a").ok();
+    scene.run("sign --key ci.key a").ok();
+    scene.proxy.reset();
+    for candidate in ["*", "a", "b"] {
+        scene
+            .run(&format!("copy --json --trust release.pub --to new {candidate}"))
+            .fails("untrusted");
+    }
+    scene.assert_no_payload_read();
+
+    for target in ["mirror", "new", "new"] {
+        let report = json(&scene, &format!("copy --trust ci.pub --to {target} *"));
+        assert_eq!(column(&report["artifacts"], "refs"), json!([["a"]]));
+        assert_eq!(column(&report["rejected"], "refs"), json!([["b"]]));
+        assert_signed(&scene, &format!("--store {target} a"), "ci");
+    }
+    let files = files_under(&scene.path("new/records"));
+    assert_eq!(files.iter().filter(|file| file.extension().unwrap() == "sig").count(), 1);
+    scene.run("copy --json --trust ci.pub --to new a b").fails("untrusted").says("did not copy b");
+}
