@@ -7,8 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 import cluster
+import compile_cache
 import identity
 import init_container
+import kserve
 import old_overlays
 import several_models
 from s3_store import Store
@@ -20,6 +22,8 @@ SCENARIOS: dict[str, Scenario] = {
     "several-models": lambda store, _: several_models.check_all(store),
     "old-overlays": lambda store, _: old_overlays.check_all(store),
     "identity": lambda store, _: identity.check_all(store),
+    "kserve": lambda store, _: kserve.check_all(store),
+    "compile-cache": lambda store, args: compile_cache.check_all(store, args.python),
 }
 
 
@@ -32,14 +36,21 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="deploy/test/run", description=__doc__)
     parser.add_argument("binary", type=absolute, help="the onggi to put into the image")
     parser.add_argument("scenarios", nargs="*", help=f"of {', '.join(SCENARIOS)}; all by default")
-    parser.add_argument("--python", type=absolute, help="an interpreter that has OpenVINO")
+    parser.add_argument(
+        "--python",
+        type=absolute,
+        help="an interpreter with examples/compile-cache/requirements.txt, which compile-cache needs",
+    )
     parser.add_argument(
         "--corpus",
         type=absolute,
         help="the output of benches/corpus/make_corpus.py: init-container then serves a real build",
     )
     args = parser.parse_intermixed_args()
-    args.scenarios = list(dict.fromkeys(args.scenarios or SCENARIOS))
+    if "compile-cache" in args.scenarios and not args.python:
+        parser.error("compile-cache needs --python")
+    possible = [it for it in SCENARIOS if args.python or it != "compile-cache"]
+    args.scenarios = list(dict.fromkeys(args.scenarios or possible))
     if unknown := [it for it in args.scenarios if it not in SCENARIOS]:
         parser.error(f"unknown scenario '{unknown[0]}': use {', '.join(SCENARIOS)}")
     if not os.access(args.binary, os.X_OK):
@@ -66,6 +77,8 @@ def main() -> None:
         cluster.explain()
         sys.exit(f"deploy/test/run: {failure}")
     print(f"deploy/test/run: passed {', '.join(args.scenarios)}")
+    if others := [it for it in SCENARIOS if it not in args.scenarios]:
+        print(f"deploy/test/run: did not run {', '.join(others)}")
 
 
 if __name__ == "__main__":

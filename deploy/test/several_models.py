@@ -23,10 +23,14 @@ class Models:
         self.store = store
         self.work = cluster.scratch("several-models")
         self.builds: dict[str, Path] = {}
+        for model in ("llama", "qwen"):
+            self.push(model)
+
+    def push(self, model: str) -> None:
+        seed = 11 + len(self.builds)
+        self.builds[model] = random_build(self.work / f"{model}-build", seed, 2 << 20)
         request = (DEPLOY / "workload/request.yaml").read_text()
-        for seed, model in enumerate(("llama", "qwen"), 11):
-            self.builds[model] = random_build(self.work / f"{model}-build", seed, 2 << 20)
-            store.push(f"{model}/b4", self.builds[model], request)
+        self.store.push(f"{model}/b4", self.builds[model], request)
 
     def install(self, part: str, *settings: str) -> None:
         maps = [self.store.settings(*settings)]
@@ -89,12 +93,25 @@ class Models:
             cluster.create_secret("onggi-reader", self.store.credentials)
             self.install("client", f"ONGGI_PEERS=http://onggi-peers.{peers}:7420")
             # A build that the node's cache lacks, so that it has to come through the peer.
-            self.builds["gemma"] = random_build(self.work / "gemma-build", 13, 2 << 20)
-            request = (DEPLOY / "workload/request.yaml").read_text()
-            self.store.push("gemma/b4", self.builds["gemma"], request)
+            self.push("gemma")
             self.deploy("gemma")
             stats = init_report(self.engine("gemma"))["stats"]
             check(stats["peer_bytes"] > 0 == stats["read_bytes"], "they came from the peer", stats)
+
+    def cache_leaves_the_disk_free(self) -> None:
+        shipped = cluster.render(DEPLOY / "node")["ConfigMap/onggi"]["data"]
+        check(shipped["ONGGI_CACHE_MIN_FREE"] == "20%", "the cache has a floor of 20%", shipped)
+        with cluster.namespace("full-disk"):
+            create_secrets(self.store)
+            # More than any disk in use has free.
+            self.install("client", "ONGGI_CACHE_MIN_FREE=99%", "ONGGI_PEERS=")
+            self.push("phi")
+            self.deploy("phi")
+            self.engine("phi")
+            kubectl("delete pods -l", f"{INSTANCE}=phi")
+            stats = init_report(self.engine("phi"))["stats"]
+            is_uncached = stats["read_bytes"] >= 2 << 20
+            check(is_uncached, "below the floor, pods start and the cache keeps nothing", stats)
 
     def restricted_namespace_reads_the_store(self) -> None:
         with cluster.namespace("restricted"):
@@ -115,4 +132,5 @@ def check_all(store: Store) -> None:
     models.model_too_large_is_not_scheduled()
     models.removing_one_leaves_the_other()
     models.another_namespace_uses_the_peers()
+    models.cache_leaves_the_disk_free()
     models.restricted_namespace_reads_the_store()
