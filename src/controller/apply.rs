@@ -47,7 +47,6 @@ impl<'a> Applier<'a> {
         &self.launch_failures
     }
 
-    /// Statuses come last, so that whoever waits for `Ready` finds the labels in place.
     pub async fn apply(&mut self, plan: Plan) {
         let now = Timestamp::now();
         self.launch_failures.retain(|_, it| now.duration_since(it.at) < FORGET_FAILURE_AFTER);
@@ -61,10 +60,15 @@ impl<'a> Applier<'a> {
                 }
             }
         }
+        // Labelling a large fleet takes a while. A status goes ahead, for the pods that the first
+        // labels let in, unless it says `Ready`: whoever waits for that expects the labels.
+        let (ready, unready): (Vec<_>, _) =
+            plan.statuses.into_iter().partition(StatusUpdate::is_ready);
         let this = &*self;
+        each(unready, |update| this.update_status(update)).await;
         each(plan.orders, |(node, orders)| this.send_orders(node, orders)).await;
         each(plan.labels, |(node, changes)| this.label(node, changes)).await;
-        each(plan.statuses, |update| this.update_status(update)).await;
+        each(ready, |update| this.update_status(update)).await;
     }
 
     async fn launch(&self, job: &CompileJob) -> Result<()> {

@@ -44,7 +44,11 @@ pub fn manifest_for(
         };
         // The status may be older than the last change to `access`.
         let found_by = found_by.parse()?;
-        if grant.allows(&found_by) { Ok((manifest, found_by)) } else { Err(grant.refusal(found_by)) }
+        if grant.allows(&found_by) {
+            Ok((manifest, found_by))
+        } else {
+            Err(grant.refusal(found_by))
+        }
     };
     look_up().map_err(|error| error.about(format!("ArtifactSet {name}")))
 }

@@ -70,7 +70,12 @@ impl Sets {
 
     /// What a new volume of the set `name` gets on a node with `labels`, and by which ref. It goes
     /// by the last status that was seen, so it needs neither the controller nor the store.
-    pub async fn resolve(&self, grant: &Grant, name: &str, labels: &Labels) -> Result<(Digest, RefName)> {
+    pub async fn resolve(
+        &self,
+        grant: &Grant,
+        name: &str,
+        labels: &Labels,
+    ) -> Result<(Digest, RefName)> {
         let deadline = Instant::now() + STATUS_WAIT;
         if !matches!(timeout(STATUS_WAIT, self.sets.wait_until_ready()).await, Ok(Ok(()))) {
             return Err(Error::new(Kind::Unavailable, "the node's agent cannot list ArtifactSets")

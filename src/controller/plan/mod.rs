@@ -27,7 +27,9 @@ use super::resolver::{Answer, Answers, Inquiry, Outcome, Question, Search};
 use crate::error::Result;
 use crate::kubernetes::access::Access;
 use crate::kubernetes::artifact_node::WarmOrder;
-use crate::kubernetes::artifact_set::{ArtifactSet, ArtifactSetStatus, LABEL_PREFIX, Variant};
+use crate::kubernetes::artifact_set::{
+    ArtifactSet, ArtifactSetStatus, LABEL_PREFIX, Variant, VariantState,
+};
 use crate::kubernetes::node_fields::{FieldValues, complete};
 
 /// Keeps a status small, and the store's load low, if a field is mapped to a label such as the
@@ -64,6 +66,12 @@ pub struct StatusUpdate {
     pub status: ArtifactSetStatus,
     /// Events to record once the status is written.
     pub notices: Vec<Notice>,
+}
+
+impl StatusUpdate {
+    pub fn is_ready(&self) -> bool {
+        self.status.variants.iter().all(|variant| variant.state == VariantState::Ready)
+    }
 }
 
 /// What the sets have asked for so far. They share the nodes and the cap on Jobs.

@@ -6,6 +6,8 @@
 
 mod lookup;
 mod question;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;

@@ -1,0 +1,225 @@
+//! Polls of a real store in a folder, with pushes and collectors between them.
+
+use std::sync::Arc;
+
+use tempfile::TempDir;
+
+use super::*;
+use crate::backend::{Location, StoreConfig};
+use crate::kubernetes::access::Access;
+use crate::kubernetes::artifact_set::TieBreak;
+use crate::ops::gc::{self, GcOptions};
+use crate::ops::push::{PushOptions, push};
+use crate::ops::sign::{Signer, sign};
+use crate::profile::{Profile, sample};
+use crate::runtime::Limits;
+use crate::signing::SigningKey;
+use crate::store::StoreHandle;
+
+struct Scene {
+    folder: TempDir,
+    runtime: Runtime,
+    options: ControllerOptions,
+    metrics: Metrics,
+}
+
+fn profile(firmware: &str) -> Profile {
+    Profile { firmware: firmware.into(), ..sample() }
+}
+
+fn question(candidates: &[&str], firmware: Option<&str>) -> Question {
+    let search = Search {
+        namespace: "team-a".into(),
+        candidates: candidates.iter().map(|&it| it.into()).collect(),
+        allow_padding: false,
+        prefer: Some(TieBreak::Order),
+    };
+    Question { search, profile: firmware.map(|it| serde_json::to_string(&profile(it)).unwrap()) }
+}
+
+fn inquiry(question: &Question, named: &[Digest]) -> watch::Receiver<Inquiry> {
+    let named = named.iter().map(|&it| (it, ["prod/a".parse().unwrap()].into())).collect();
+    watch::channel(Inquiry { questions: [question.clone()].into(), named }).1
+}
+
+impl Scene {
+    fn new() -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let store = StoreConfig::new(Location::Folder(folder.path().join("store")));
+        let options = ControllerOptions {
+            sources: StoreHandle::new(store).into(),
+            access: Access::from_json(r#"{"team-a": ["prod/*"]}"#).unwrap(),
+            poll_interval: Duration::from_secs(1),
+            max_compile_jobs: 1,
+            listen: None,
+        };
+        Self {
+            folder,
+            runtime: Runtime::new(Limits::of(2, None)),
+            options,
+            metrics: Metrics::new(),
+        }
+    }
+
+    fn resolver(&self) -> Resolver<'_> {
+        Resolver::new(&self.runtime, &self.options, &self.metrics, "test")
+    }
+
+    async fn push(&self, name: &str, firmware: &str, content: &str) -> Digest {
+        let file = self.folder.path().join("build/model.bin");
+        std::fs::create_dir_all(file.parent().unwrap()).unwrap();
+        std::fs::write(&file, content).unwrap();
+        let (refs, profile) = (vec![name.parse().unwrap()], Some(profile(firmware)));
+        let options = PushOptions { refs, profile, ..PushOptions::default() };
+        let (scope, store) = (self.runtime.begin(), &self.options.sources.store);
+        let pushed = push(scope.op(), store, file.parent().unwrap(), &options).await;
+        scope.finish(CLEANUP_TIMEOUT).await;
+        pushed.unwrap().manifest
+    }
+
+    /// Runs `gc --grace 0s`, and says which of `builds` are left.
+    async fn collect<const N: usize>(&self, builds: [Digest; N]) -> [bool; N] {
+        let (scope, store) = (self.runtime.begin(), &self.options.sources.store);
+        gc::collect(scope.op(), store, &GcOptions::new(Duration::ZERO)).await.unwrap();
+        let store = store.open(scope.op()).await.unwrap();
+        let mut left = [false; N];
+        for (is_left, build) in left.iter_mut().zip(builds) {
+            *is_left = store.manifest(build).await.is_ok();
+        }
+        scope.finish(CLEANUP_TIMEOUT).await;
+        left
+    }
+}
+
+impl Resolver<'_> {
+    async fn poll_once(&mut self, question: &Question, named: &[Digest]) -> Option<Outcome> {
+        self.poll(&inquiry(question, named), true).await;
+        self.answers.by_question.get(question).map(|answer| answer.outcome.clone())
+    }
+
+    async fn ask(&mut self, question: &Question, named: &[Digest]) -> Outcome {
+        self.poll_once(question, named).await;
+        self.poll_once(question, named).await.unwrap()
+    }
+}
+
+fn found(manifest: Digest, name: &str) -> Outcome {
+    Outcome::Found(Build { manifest, found_by: name.parse().unwrap() })
+}
+
+#[tokio::test]
+async fn a_build_is_given_out_only_once_a_ref_has_named_it_after_its_pin() {
+    let (scene, wanted) = (Scene::new(), question(&["prod/*"], Some("1")));
+    let mut resolver = scene.resolver();
+    scene.push("prod/a", "1", "first").await;
+    assert_eq!(resolver.poll_once(&wanted, &[]).await, None);
+    let second = scene.push("prod/a", "1", "second").await;
+    assert_eq!(resolver.poll_once(&wanted, &[]).await, None);
+    assert_eq!(resolver.poll_once(&wanted, &[]).await, Some(found(second, "prod/a")));
+
+    let skipped = scene.push("prod/a", "1", "skipped").await;
+    scene.push("prod/a", "1", "last").await;
+    assert_eq!(scene.collect([second, skipped]).await, [true, false]);
+}
+
+#[tokio::test]
+async fn a_named_build_is_kept_by_the_next_controller_until_no_status_names_it() {
+    let (scene, wanted) = (Scene::new(), question(&["prod/a"], None));
+    let old = scene.push("prod/a", "1", "old").await;
+    scene.resolver().ask(&wanted, &[]).await;
+    let new = scene.push("prod/a", "1", "new").await;
+
+    let mut resolver = scene.resolver();
+    assert_eq!(resolver.ask(&wanted, &[old]).await, found(new, "prod/a"));
+    assert_eq!(scene.collect([old]).await, [true]);
+    resolver.poll_once(&wanted, &[new]).await;
+    assert_eq!(scene.collect([old]).await, [false]);
+
+    resolver.poll(&watch::channel(Inquiry::default()).1, true).await;
+    assert_eq!(std::fs::read_dir(scene.folder.path().join("store/leases")).unwrap().count(), 0);
+}
+
+#[tokio::test]
+async fn a_digest_stays_allowed_after_gc_has_dropped_the_version_that_named_it() {
+    let scene = Scene::new();
+    let old = scene.push("prod/a", "1", "old").await;
+    scene.push("prod/a", "1", "new").await;
+    let wanted = question(&[&old.short()], Some("1"));
+    assert_eq!(scene.resolver().ask(&wanted, &[]).await, found(old, "prod/a"));
+    assert_eq!(scene.collect([old]).await, [true]);
+    assert_eq!(scene.resolver().ask(&wanted, &[old]).await, found(old, "prod/a"));
+}
+
+#[tokio::test]
+async fn an_absent_ref_is_a_miss_but_an_absent_store_is_not() {
+    let (scene, wanted) = (Scene::new(), question(&["prod/b", "prod/c*", "prod/a"], Some("2")));
+    let mut resolver = scene.resolver();
+    assert!(matches!(resolver.ask(&wanted, &[]).await, Outcome::Outage(_)));
+    scene.push("prod/other", "2", "other").await;
+    assert!(matches!(resolver.ask(&wanted, &[]).await, Outcome::Miss(it) if it.contains("no ref")));
+    scene.push("prod/a", "1", "a").await;
+    let outcome = resolver.ask(&wanted, &[]).await;
+    assert!(matches!(outcome, Outcome::Miss(it) if it.contains("wanted 2, found 1")));
+
+    for name in ["prod/a", "prod/c1", "prod/b"] {
+        let build = scene.push(name, "2", name).await;
+        assert_eq!(
+            resolver.ask(&wanted, &[]).await,
+            found(build, name),
+            "the first one given wins"
+        );
+    }
+}
+
+#[tokio::test]
+async fn nothing_depends_on_whether_another_namespaces_ref_exists() {
+    let (scene, empty) = (Scene::new(), Scene::new());
+    let secret = scene.push("secret/a", "1", "secret").await;
+    for scene in [&scene, &empty] {
+        scene.push("prod/a", "2", "own").await;
+    }
+    for candidate in ["secret/a", "secret/*", &secret.to_string(), &secret.short(), "*", "*/a"] {
+        let wanted = question(&[candidate], Some("1"));
+        let outcome = scene.resolver().ask(&wanted, &[]).await;
+        assert_eq!(outcome, empty.resolver().ask(&wanted, &[]).await);
+        match outcome {
+            Outcome::Miss(_) => assert!(candidate.starts_with('*')),
+            Outcome::Unusable(reason) => assert!(reason.contains("has no access")),
+            other => panic!("{candidate}: {other:?}"),
+        }
+    }
+}
+
+#[tokio::test]
+async fn an_unsigned_match_is_no_miss_and_is_found_once_it_is_signed() {
+    let mut scene = Scene::new();
+    let pem = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap().serialize_pem();
+    let key = Arc::new(SigningKey::from_pem(&pem).unwrap());
+    scene.options.sources.trust = Some(key.public().into());
+    let build = scene.push("prod/a", "1", "a").await;
+    let (mut resolver, wanted) = (scene.resolver(), question(&["prod/*"], Some("1")));
+    let other_firmware = resolver.ask(&question(&["prod/*"], Some("2")), &[]).await;
+    assert!(matches!(other_firmware, Outcome::Miss(_)), "{other_firmware:?}");
+    for wanted in [&question(&["prod/a"], None), &wanted] {
+        assert!(matches!(resolver.ask(wanted, &[build]).await, Outcome::Unusable(_)));
+    }
+    assert_eq!(resolver.answers.untrusted, [build].into());
+
+    let (scope, candidates) = (scene.runtime.begin(), ["prod/a".parse().unwrap()]);
+    sign(scope.op(), &scene.options.sources.store, &candidates, &Signer::Key(key)).await.unwrap();
+    assert_eq!(resolver.ask(&wanted, &[build]).await, found(build, "prod/a"));
+    assert_eq!(resolver.answers.untrusted.len(), 0);
+}
+
+#[tokio::test]
+async fn a_poll_that_finds_nothing_moved_reads_no_manifest() {
+    let (scene, wanted) = (Scene::new(), question(&["prod/*"], Some("1")));
+    for firmware in ["1", "2", "3", "4"] {
+        scene.push(&format!("prod/{firmware}"), firmware, firmware).await;
+    }
+    let mut resolver = scene.resolver();
+    resolver.ask(&wanted, &[]).await;
+    let before = scene.metrics.store_requests.get();
+    resolver.poll_once(&wanted, &[]).await;
+    assert_eq!(scene.metrics.store_requests.get() - before, 2, "the header, and one listing");
+}
