@@ -92,11 +92,20 @@ pub struct Error {
     pub setting: Option<Setting>,
     /// Whether the same call may succeed if it is simply made again.
     pub transient: bool,
+    /// See [`Self::is_outage`]. It stays set when retrying is given up.
+    pub unanswered: bool,
 }
 
 impl Error {
     pub fn new(kind: Kind, cause: impl Into<String>) -> Self {
-        Self { kind, cause: cause.into(), hint: None, setting: None, transient: false }
+        Self {
+            kind,
+            cause: cause.into(),
+            hint: None,
+            setting: None,
+            transient: false,
+            unanswered: false,
+        }
     }
 
     pub fn invalid(cause: impl Into<String>) -> Self {
@@ -127,7 +136,8 @@ impl Error {
         };
         let text = source.to_string();
         let reason = text.split(" (os error").next().unwrap_or(&text).to_lowercase();
-        Self::new(kind, format!("cannot {action} {}: {reason}", escaped(path.display()))).hint(hint)
+        let cause = format!("cannot {action} {}: {reason}", escaped(path.display()));
+        Self { unanswered: kind == Kind::Unavailable, ..Self::new(kind, cause) }.hint(hint)
     }
 
     /// Gives a way out that reads well in any front end, so it names no flag.
@@ -156,8 +166,13 @@ impl Error {
 
     #[must_use]
     pub fn transient(mut self) -> Self {
-        self.transient = true;
+        (self.transient, self.unanswered) = (true, true);
         self
+    }
+
+    /// Whether a server or a volume was out of reach or in trouble, as opposed to refusing.
+    pub fn is_outage(&self) -> bool {
+        self.kind == Kind::Unavailable && self.unanswered
     }
 
     /// Whether stored bytes are absent or unusable, as opposed to out of reach.

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use clap::Args;
 
 use super::input::read_text;
-use super::values::variable;
 use crate::error::{Error, Kind, Result};
 use crate::format::bundle::{Bundle, MAX_BUNDLE_BYTES};
 use crate::runtime::Operation;
@@ -25,7 +24,12 @@ pub struct TrustArgs {
 impl TrustArgs {
     /// `None` if signatures are not required.
     pub async fn keys(&self, op: &Operation) -> Result<Option<Arc<TrustedKeys>>> {
-        let files = match (self.trust.is_empty(), variable("ONGGI_TRUST")) {
+        let files = match (self.trust.is_empty(), std::env::var_os("ONGGI_TRUST")) {
+            // Unlike other variables: a template that failed to expand must not switch the check off.
+            (true, Some(list)) if list.is_empty() => {
+                return Err(Error::invalid("ONGGI_TRUST is set but empty")
+                    .hint("name a file of public keys in it, or unset it"));
+            }
             (true, Some(list)) => std::env::split_paths(&list).collect(),
             _ => self.trust.clone(),
         };

@@ -18,6 +18,7 @@ pub type Permit = OwnedSemaphorePermit;
 pub struct Budgets {
     transfers: Arc<Semaphore>,
     requests: Arc<Semaphore>,
+    leases: Arc<Semaphore>,
     memory: Arc<Semaphore>,
     memory_bytes: u64,
     /// The trees being written now, whose dirty pages share the memory limit.
@@ -31,6 +32,7 @@ impl Budgets {
         Self {
             transfers: Arc::new(Semaphore::new(limits.connections)),
             requests: Arc::new(Semaphore::new(limits.connections)),
+            leases: Arc::new(Semaphore::new(limits.connections)),
             memory: Arc::new(Semaphore::new(memory_bytes as usize)),
             memory_bytes,
             trees_being_written: Counter::default(),
@@ -43,10 +45,16 @@ impl Budgets {
         acquire(&self.transfers, 1).await
     }
 
-    /// A slot for one short request. These have a budget of their own, so that a lease or a lookup
+    /// A slot for one short request. These have a budget of their own, so that a lookup
     /// never queues behind downloads.
     pub async fn request(&self) -> Permit {
         acquire(&self.requests, 1).await
+    }
+
+    /// A slot for writing a lease. On a store that serves reads and hangs on writes, these would
+    /// otherwise take every slot for requests.
+    pub async fn lease(&self) -> Permit {
+        acquire(&self.leases, 1).await
     }
 
     /// Waits for `bytes` of buffers, or for the whole budget if that is less.

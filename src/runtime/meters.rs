@@ -31,6 +31,8 @@ impl Counter {
 pub struct Traffic {
     /// Requests to the store, retries included.
     pub requests: Counter,
+    /// Rises with each sign of life from the store, apart from payload.
+    pub answers: Counter,
     /// Payload read from the store.
     pub read: Counter,
     /// Everything else read from the store.

@@ -38,6 +38,7 @@ struct Shared {
     limits: Limits,
     cpu: ThreadPool,
     disk: ThreadPool,
+    folder_stores: ThreadPool,
     budgets: Budgets,
     random: Mutex<StdRng>,
     cleanups: TaskTracker,
@@ -45,23 +46,25 @@ struct Shared {
 
 impl Runtime {
     pub fn new(limits: Limits) -> Self {
-        Self::with(limits, limits.threads, DISK_THREADS, StdRng::from_rng(&mut rand::rng()))
+        Self::with(limits, true, StdRng::from_rng(&mut rand::rng()))
     }
 
     /// A runtime without threads, whose every choice follows from `seed`.
     #[cfg(test)]
     pub fn seeded(seed: u64) -> Self {
-        Self::with(Limits::of(2, None), 0, 0, StdRng::seed_from_u64(seed))
+        Self::with(Limits::of(2, None), false, StdRng::seed_from_u64(seed))
     }
 
-    fn with(limits: Limits, cpu_threads: usize, disk_threads: usize, random: StdRng) -> Self {
+    fn with(limits: Limits, has_threads: bool, random: StdRng) -> Self {
+        let threads = |most| if has_threads { most } else { 0 };
         let cleanups = TaskTracker::new();
         // A closed tracker still takes tasks, and can be waited for at any time.
         cleanups.close();
         Self(Arc::new(Shared {
             limits,
-            cpu: ThreadPool::new("onggi-cpu", cpu_threads),
-            disk: ThreadPool::new("onggi-disk", disk_threads),
+            cpu: ThreadPool::new("onggi-cpu", threads(limits.threads)),
+            disk: ThreadPool::new("onggi-disk", threads(DISK_THREADS)),
+            folder_stores: ThreadPool::new("onggi-store", threads(limits.connections)),
             budgets: Budgets::new(&limits),
             random: Mutex::new(random),
             cleanups,
@@ -90,6 +93,11 @@ impl Runtime {
     /// For calls that may wait long: flushes, walks of a whole tree, removals and standard input.
     pub fn disk(&self) -> &ThreadPool {
         &self.0.disk
+    }
+
+    /// For calls on a store in a folder, so that a file server which hangs stops nothing else.
+    pub fn folder_stores(&self) -> &ThreadPool {
+        &self.0.folder_stores
     }
 
     pub fn budgets(&self) -> &Budgets {

@@ -144,7 +144,7 @@ impl LeaseObject {
         if matches!(self.holder, Holder::Writer { upload_bytes: PROBE_REPAYS_FROM.. }) {
             self.client.probe(&self.key, note.clone()).await;
         }
-        self.client.put(&self.key, note).await
+        self.client.put_lease(&self.key, note).await
     }
 
     async fn renew(self: Arc<Self>, mut note: LeaseNote) {
@@ -164,7 +164,7 @@ impl LeaseObject {
                 first.and_then(|first| first.modified.duration_since(UNIX_EPOCH).ok());
             note.began = since_epoch.map(|time| time.as_secs());
         }
-        self.client.put(&self.key, note.encode().into()).await
+        self.client.put_lease(&self.key, note.encode().into()).await
     }
 
     async fn delete(&self) {

@@ -156,11 +156,30 @@ fn a_refusal_by_the_store_is_never_overridden() {
     scene.proxy.inject(ALWAYS, |_: &Request| true, Fault::Refuse(403, "AccessDenied"));
     scene.run(&format!("{STALE} --dir out m/*")).fails("denied");
     scene.proxy.heal();
+    for (status, code) in [(400, "InvalidRequest"), (409, "InvalidBucketState"), (410, "Gone")] {
+        scene.proxy.inject(ALWAYS, |_: &Request| true, Fault::Refuse(status, code));
+        scene.run(&format!("{STALE} --dir out m/*")).exits(1).says(code);
+        scene.proxy.heal();
+    }
 
     scene.run("rm-ref m/a").ok();
     scene.run(&format!("{STALE} --dir out m/*")).fails("not_found");
     scene.proxy.go_down();
     scene.run(&format!("{STALE} --dir out m/*")).fails("unavailable");
+}
+
+#[test]
+fn a_store_that_answers_slowly_is_waited_for() {
+    let (scene, _) = hotfixes(["a"]);
+    scene.run(&format!("{STALE} --dir first m/*")).ok();
+    let moved = ["b", "c", "d"].map(|folder| push(&scene, folder, "m/a"));
+    // Eight pages of the listing, each in time, and all together not.
+    scene.s3.set_page_size(1);
+    let is_listing = |request: &Request| request.target.contains("prefix=store%2Frefs");
+    scene.proxy.inject(ALWAYS, is_listing, Fault::Delay(Duration::from_millis(1500)));
+    let report = scene.run(&format!("{STALE} --dir out m/*")).ok().json();
+    assert!(scene.proxy.count(is_listing) >= 8);
+    assert_eq!(report["selection"]["manifest"], moved[2]);
 }
 
 #[test]
@@ -211,6 +230,10 @@ fn no_other_failure_passes_for_a_miss() {
     for candidate in ["m/*", "m/a"] {
         scene.run(&format!("{MAYBE} --dir out {candidate}")).fails("not_found");
     }
+    scene.run("push --store broken --ref m/a a").ok();
+    std::fs::remove_dir_all(scene.path("broken/refs")).unwrap();
+    scene.write("broken/refs", "");
+    scene.run(&format!("{MAYBE} --store broken --dir out m/*")).fails("corrupt");
     scene.proxy.go_down();
     scene.run(&format!("{MAYBE} --dir out m/*")).fails("unavailable");
     assert!(!scene.exists("out"));

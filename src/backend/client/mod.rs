@@ -41,6 +41,14 @@ pub struct Client {
     warned: Arc<Mutex<Option<Instant>>>,
 }
 
+/// The budget of connections that a call counts against.
+#[derive(Clone, Copy)]
+enum Lane {
+    Requests,
+    Transfers,
+    Leases,
+}
+
 #[derive(Default)]
 struct Backoff {
     failures: u32,
@@ -114,25 +122,29 @@ impl Client {
     where
         F: Future<Output = Result<T>>,
     {
-        self.retried_upload(0, attempt).await
+        self.retried_in(Lane::Requests, attempt).await
     }
 
     /// Each attempt takes a slot, which is free for other operations while it waits to retry.
-    async fn retried_upload<T, F>(&self, bytes: u64, mut attempt: impl FnMut() -> F) -> Result<T>
+    async fn retried_in<T, F>(&self, lane: Lane, mut attempt: impl FnMut() -> F) -> Result<T>
     where
         F: Future<Output = Result<T>>,
     {
         let (mut backoff, budgets) = (Backoff::default(), self.op.budgets());
         loop {
-            let slot = match bytes {
-                ..SHORT_UPLOAD_BYTES => budgets.request().await,
-                _ => budgets.transfer().await,
+            let slot = match lane {
+                Lane::Requests => budgets.request().await,
+                Lane::Transfers => budgets.transfer().await,
+                Lane::Leases => budgets.lease().await,
             };
             self.op.traffic().requests.add(1);
             let outcome = attempt().await;
             drop(slot);
             match outcome {
-                Ok(value) => return Ok(value),
+                Ok(value) => {
+                    self.op.traffic().answers.add(1);
+                    return Ok(value);
+                }
                 Err(error) => backoff.after(error, self).await?,
             }
         }
@@ -191,6 +203,7 @@ impl Client {
         self.op.traffic().requests.add(1);
         let Some(mut download) = self.backend.get(key, rest).await? else { return Ok(false) };
         while let Some(part) = download.body.next().await.transpose()? {
+            self.op.traffic().answers.add(1);
             self.op.traffic().metadata.add(part.len() as u64);
             if download.len.max((bytes.len() + part.len()) as u64) > limit {
                 return Err(Error::corrupt(format!("{key} is larger than {}", size(limit))));
@@ -206,9 +219,14 @@ impl Client {
         RangeReader::new(self.clone(), key, range)
     }
 
-    /// Writes under a key that may be written again: the header, a lease or a seal.
+    /// Writes under a key that may be written again: the header, a pin or a seal.
     pub async fn put(&self, key: &str, body: Body) -> Result<()> {
         self.retried(|| self.backend.put(key, body.clone())).await
+    }
+
+    /// The same for a lease, which a reader may stop waiting for.
+    pub async fn put_lease(&self, key: &str, body: Body) -> Result<()> {
+        self.retried_in(Lane::Leases, || self.backend.put(key, body.clone())).await
     }
 
     /// Makes large uploads cheaper where the store allows. The caller then puts the same object.
@@ -224,7 +242,8 @@ impl Client {
         mut key: impl FnMut(Nonce) -> String + Send,
         body: Body,
     ) -> Result<Nonce> {
-        self.retried_upload(body.size(), || {
+        let lane = if body.size() < SHORT_UPLOAD_BYTES { Lane::Requests } else { Lane::Transfers };
+        self.retried_in(lane, || {
             let nonce = self.op.nonce();
             let (key, body) = (key(nonce), body.clone());
             async move { self.backend.put(&key, body).await.map(|()| nonce) }

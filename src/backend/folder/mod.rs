@@ -52,7 +52,7 @@ struct StoreFiles {
 impl FolderBackend {
     pub fn new(root: PathBuf, runtime: &Runtime) -> Self {
         let files = StoreFiles { root, durable: Mutex::default(), lacks_sync: false.into() };
-        Self { files: Arc::new(files), disk: runtime.disk().clone() }
+        Self { files: Arc::new(files), disk: runtime.folder_stores().clone() }
     }
 
     async fn with<T: Send + 'static>(
@@ -289,7 +289,16 @@ fn found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 
 fn names(folder: &Path, start: &str) -> Result<Vec<String>> {
     let mut names = Vec::new();
-    for entry in found(fs::read_dir(folder)).at("list", folder)?.into_iter().flatten() {
+    let entries = match fs::read_dir(folder) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(names),
+        // It must not pass for a store without refs.
+        Err(error) if error.kind() == ErrorKind::NotADirectory => {
+            let cause = format!("{} is not a folder", crate::text::escaped(folder.display()));
+            return Err(Error::corrupt(cause).hint("restore it from a backup"));
+        }
+        listing => listing.at("list", folder)?,
+    };
+    for entry in entries {
         let name = entry.at("list", folder)?.file_name().into_string();
         names.extend(name.ok().filter(|name| name.starts_with(start)));
     }

@@ -36,7 +36,7 @@ pub struct Resolved {
 
 /// One artifact of a resolution, as the cache stores it in a JSON array.
 #[derive(Serialize, Deserialize)]
-struct Remembered {
+struct CachedArtifact {
     manifest: Digest,
     refs: Vec<RefName>,
     named: bool,
@@ -137,7 +137,7 @@ async fn cache_key(fetcher: &Fetcher, candidates: &[Candidate]) -> Option<Digest
 
 async fn remember(fetcher: &Fetcher, candidates: &[Candidate], resolution: &Resolution) {
     let Some(key) = cache_key(fetcher, candidates).await else { return };
-    let entry = |(&manifest, found): (&Digest, &Found)| Remembered {
+    let entry = |(&manifest, found): (&Digest, &Found)| CachedArtifact {
         manifest,
         refs: found.refs.clone(),
         named: found.is_named,
@@ -158,11 +158,13 @@ pub async fn recall(fetcher: &Fetcher, candidates: &[Candidate]) -> Option<Resol
     }
     let key = cache_key(fetcher, candidates).await?;
     let json = fetcher.on_cache(move |cache| cache.resolution(key)).await??;
-    let entry = |Remembered { manifest, refs, named, position, moved }| {
+    let entry = |CachedArtifact { manifest, refs, named, position, moved }| {
         let moved = moved.and_then(|millis| UNIX_EPOCH.checked_add(Duration::from_millis(millis)));
         (manifest, Found { refs, is_named: named, position, moved })
     };
-    Some(serde_json::from_slice::<Vec<Remembered>>(&json).ok()?.into_iter().map(entry).collect())
+    Some(
+        serde_json::from_slice::<Vec<CachedArtifact>>(&json).ok()?.into_iter().map(entry).collect(),
+    )
 }
 
 /// The outcome of `fresh`, unless the store is out of reach, that is tolerated and `stale` has an
@@ -179,7 +181,7 @@ pub async fn or_if_down<T>(
     let mut fresh = pin!(fresh);
     let failure = tokio::select! {
         outcome = &mut fresh => match outcome {
-            Err(error) if error.kind == Kind::Unavailable => Some(error),
+            Err(error) if error.is_outage() => Some(error),
             outcome => return outcome,
         },
         () = silence(fetcher.op()) => None,
@@ -195,13 +197,13 @@ pub async fn or_if_down<T>(
     }
 }
 
-/// Ends once nothing has come from the store for [`STALE_AFTER`].
+/// Ends once the store has answered nothing for [`STALE_AFTER`].
 async fn silence(op: &Operation) {
-    let (mut received, mut since) = (op.traffic().metadata.get(), Instant::now());
+    let (mut received, mut since) = (op.traffic().answers.get(), Instant::now());
     while since.elapsed() < STALE_AFTER {
         sleep(STALE_AFTER / 40).await;
-        if op.traffic().metadata.get() != received {
-            (received, since) = (op.traffic().metadata.get(), Instant::now());
+        if op.traffic().answers.get() != received {
+            (received, since) = (op.traffic().answers.get(), Instant::now());
         }
     }
 }

@@ -125,7 +125,7 @@ struct Match {
 }
 
 /// What became of one candidate.
-enum Verdict {
+enum Comparison {
     Matches(Match),
     /// With the error to report if nothing else matches.
     Rejected(Box<Rejected>, Option<Error>),
@@ -162,18 +162,18 @@ async fn compare(
     resolution: Resolution,
     stale: bool,
 ) -> Result<Selection> {
-    let verdicts =
+    let comparisons =
         stream::iter(resolution).map(|(digest, found)| judge(fetcher, query, digest, found, stale));
-    let mut verdicts = verdicts.buffer_unordered(fetcher.op().limits().connections);
+    let mut comparisons = comparisons.buffer_unordered(fetcher.op().limits().connections);
     let (mut matches, mut rejected, mut refusals) = (Vec::new(), Vec::new(), Vec::new());
-    while let Some(verdict) = verdicts.next().await {
-        match verdict? {
-            Verdict::Matches(found) => matches.push(found),
-            Verdict::Rejected(candidate, refusal) => {
+    while let Some(comparison) = comparisons.next().await {
+        match comparison? {
+            Comparison::Matches(found) => matches.push(found),
+            Comparison::Rejected(candidate, refusal) => {
                 refusals.extend(refusal.map(|error| (candidate.manifest, error)));
                 rejected.push(*candidate);
             }
-            Verdict::Absent => {}
+            Comparison::Absent => {}
         }
     }
     rejected.sort_by_key(|candidate| (candidate.mismatches.len(), candidate.manifest));
@@ -215,7 +215,7 @@ async fn judge(
     digest: Digest,
     found: Found,
     offline: bool,
-) -> Result<Verdict> {
+) -> Result<Comparison> {
     let rejected = |reasons: Vec<String>, mismatches, error: Option<&Error>| {
         let (refs, error) = (found.refs.clone(), error.map(Error::to_string));
         Box::new(Rejected { manifest: digest, refs, reasons, mismatches, error })
@@ -227,18 +227,18 @@ async fn judge(
             // That may have been said of the store itself.
             return match offline {
                 true => Err(error),
-                false => fetcher.store().await.map(|_| Verdict::Absent),
+                false => fetcher.store().await.map(|_| Comparison::Absent),
             };
         }
         Err(error) if found.is_named || !error.is_damage() => return Err(error),
         Err(error) => {
             let candidate = rejected(vec!["unreadable".into()], Vec::new(), Some(&error));
             // It may be the match, so this is no miss.
-            return Ok(Verdict::Rejected(candidate, allow_miss.then_some(error)));
+            return Ok(Comparison::Rejected(candidate, allow_miss.then_some(error)));
         }
     };
     let Some(profile) = profile else {
-        return Ok(Verdict::Rejected(
+        return Ok(Comparison::Rejected(
             rejected(vec!["missing profile".into()], Vec::new(), None),
             None,
         ));
@@ -246,7 +246,7 @@ async fn judge(
     let mismatches = profile::mismatches(&query.request, &profile, query.allow_padding);
     if !mismatches.is_empty() {
         let reasons = mismatches.iter().map(Mismatch::reason).collect();
-        return Ok(Verdict::Rejected(rejected(reasons, mismatches, None), None));
+        return Ok(Comparison::Rejected(rejected(reasons, mismatches, None), None));
     }
     let trusted = match offline {
         true => fetcher.require_cached_trust(digest).await,
@@ -255,12 +255,12 @@ async fn judge(
     match trusted {
         Ok(()) => {
             let shape = Padded { batch: profile.batch, sequence: profile.sequence };
-            Ok(Verdict::Matches(Match { digest, found, shape }))
+            Ok(Comparison::Matches(Match { digest, found, shape }))
         }
         Err(error) if error.kind == Kind::Untrusted => {
             let candidate = rejected(vec![UNTRUSTED.into()], Vec::new(), None);
             let error = error.about(format!("no trusted match: for {}", candidate.label()));
-            Ok(Verdict::Rejected(candidate, Some(error)))
+            Ok(Comparison::Rejected(candidate, Some(error)))
         }
         Err(error) => Err(error),
     }

@@ -62,11 +62,12 @@ fn assert_refused_everywhere(scene: &Scene, digest: &str) {
             "copy --to mirror NAME",
         ] {
             let command = command.replace("NAME", name);
-            let refused = scene.run(&format!("{command} --json --trust ours.pub"));
-            // Standard output of `cat` is the file.
-            match command.starts_with("cat") {
-                true => drop(refused.exits(1).says("sign")),
-                false => drop(refused.fails("untrusted")),
+            // `cat` has no JSON: its standard output is the file.
+            if command.starts_with("cat") {
+                let refused = scene.run(&format!("{command} --trust ours.pub"));
+                assert_eq!(refused.exits(1).says("onggi sign").stdout, "");
+            } else {
+                scene.run(&format!("{command} --json --trust ours.pub")).fails("untrusted");
             }
         }
     }
@@ -154,6 +155,7 @@ fn any_of_several_keys_will_do_however_they_are_given() {
 #[test]
 fn a_file_without_a_public_key_never_switches_the_check_off() {
     let (scene, _) = scene();
+    scene.command("pull m/a new").env("ONGGI_TRUST", "").run().exits(2).says("ONGGI_TRUST");
     scene.write("empty.pub", "");
     for (file, cause) in [
         ("empty.pub", "no PEM public key"),
