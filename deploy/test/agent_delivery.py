@@ -195,7 +195,7 @@ def engine(fleet: Fleet) -> None:
     assert fleet.corpus and fleet.python
     python, build = fleet.python, fleet.corpus / "openvino/b4-s128"
     restrict("engine")
-    cluster.load_image("onggi-worker", lambda root: serving.lay_out_image(python, root))
+    serving.load_worker(python)
     profile = (fleet.corpus / "profiles/openvino-b4-s128.json").read_text()
     profile = with_firmware(json.dumps(json.loads(profile), indent=1, sort_keys=True), OLD)
     fleet.store.push("engine/b4-s128", build, profile)

@@ -162,6 +162,7 @@ def explain() -> None:
     line = f"logs -n {SYSTEM} -l app.kubernetes.io/part-of=onggi --prefix --tail 25"
     done = cluster.attempt("kubectl", *line.split())
     print(f"$ kubectl {line}\n{done.stdout}{done.stderr}", file=sys.stderr)
+    print(run("tail", "-n", "10", cluster.scratch("s3") / "log"), file=sys.stderr)
 
 
 Scenario = Callable[[Fleet], None]
