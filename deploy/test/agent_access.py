@@ -52,8 +52,9 @@ def access(fleet: Fleet) -> None:
         check("Read-only" in done.stderr, f"root cannot {command}", done)
     above = kubectl("exec root -- ls /model/tokenizer/top/..")
     check(above == kubectl("exec root -- ls /"), "above a link to the top is the pod's own root")
-    mounts = kubectl("exec owner -- grep /model /proc/mounts")
-    check(" ro,nosuid,nodev" in mounts, "the mount is ro, nosuid and nodev", mounts)
+    mounts = run("on-node", "node1", "grep", "io~csi/model/mount", "/proc/mounts").splitlines()
+    are_restricted = len(mounts) >= 2 and all(" ro,nosuid,nodev" in it for it in mounts)
+    check(are_restricted, "the node's mounts are ro, nosuid and nodev", mounts)
     expected = {path: it for path, it in hashes(build).items() if "/top/" not in path}
     check(hashes_in("owner", "/model") == expected, "the other pod's files are as they were")
 

@@ -10,7 +10,7 @@ use tokio::net::UnixStream;
 
 use super::Agent;
 use super::socket::SocketFile;
-use super::volumes::Volume;
+use super::volumes::PodVolume;
 use crate::error::{Error, IoContext, Kind, Result};
 use crate::node::trees::TreeStatus;
 
@@ -20,9 +20,9 @@ const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
 pub struct Inventory {
     pub node: String,
     pub trees: Vec<TreeStatus>,
-    pub volumes: Vec<Volume>,
+    pub volumes: Vec<PodVolume>,
     /// Volumes whose tree is not ready yet.
-    pub waiting: Vec<Volume>,
+    pub waiting: Vec<PodVolume>,
 }
 
 pub fn socket_path(run_dir: &Path) -> PathBuf {

@@ -15,7 +15,7 @@ use futures::future::Shared;
 use parking_lot::Mutex;
 
 use super::attributes::{Attributes, VolumeContext, Wanted, pod_field};
-use super::volumes::Volume;
+use super::volumes::PodVolume;
 use super::{Agent, event};
 use crate::error::{Error, IoContext, Kind, Result};
 use crate::fetch::Fetcher;
@@ -40,8 +40,8 @@ pub struct PendingMounts(Mutex<HashMap<PathBuf, (Preparation, Instant)>>);
 #[derive(Clone)]
 struct Preparation {
     /// Set once the artifact has been chosen.
-    volume: Arc<OnceLock<Volume>>,
-    outcome: Shared<Task<Result<(Volume, TreeHold)>>>,
+    volume: Arc<OnceLock<PodVolume>>,
+    outcome: Shared<Task<Result<(PodVolume, TreeHold)>>>,
 }
 
 impl PendingMounts {
@@ -62,7 +62,7 @@ impl PendingMounts {
     }
 
     /// Those that wait for their tree.
-    pub fn volumes(&self) -> Vec<Volume> {
+    pub fn volumes(&self) -> Vec<PodVolume> {
         self.0.lock().values().filter_map(|(it, _)| it.volume.get().cloned()).collect()
     }
 }
@@ -81,7 +81,7 @@ impl Agent {
         self.metrics.count_mount(outcome.as_ref().err().map(|error| error.kind), seconds);
         match &outcome {
             Ok(None) => {}
-            Ok(Some(Volume { artifact, found_by, .. })) => {
+            Ok(Some(PodVolume { artifact, found_by, .. })) => {
                 let manifest = artifact.manifest;
                 tracing::info!(namespace, pod, %manifest, "ref" = %found_by, seconds, "mounted");
             }
@@ -98,7 +98,7 @@ impl Agent {
         self: &Arc<Self>,
         request: &MountRequest,
         patience: Duration,
-    ) -> Result<Option<Volume>> {
+    ) -> Result<Option<PodVolume>> {
         let MountRequest { target, is_read_only, context } = request;
         self.pod_folder(target)?;
         let path = target.clone();
@@ -131,14 +131,14 @@ impl Agent {
         target: PathBuf,
         (namespace, pod): (String, String),
         Attributes { wanted, include }: Attributes,
-        chosen: Arc<OnceLock<Volume>>,
-    ) -> Result<(Volume, TreeHold)> {
+        chosen: Arc<OnceLock<PodVolume>>,
+    ) -> Result<(PodVolume, TreeHold)> {
         let grant = self.access.grant(&namespace);
         let scope = self.runtime.begin();
         let fetcher = Fetcher::new(scope.op(), &self.sources, None);
         let (manifest, found_by) = match self.volumes.get(&target) {
             Some(had) if grant.allows(&had.found_by) => (had.artifact.manifest, had.found_by),
-            Some(Volume { artifact: TreeSpec { manifest, .. }, .. }) => {
+            Some(PodVolume { artifact: TreeSpec { manifest, .. }, .. }) => {
                 (manifest, self.admission.allowed_ref(&fetcher, &grant, manifest).await?)
             }
             None => self.choose(&fetcher, &grant, &wanted).await?,
@@ -150,14 +150,14 @@ impl Agent {
         let artifact = TreeSpec { manifest, include };
         let tree = self.trees.identify(&artifact).await?;
         let artifact_set = if let Wanted::Set(name) = wanted { Some(name) } else { None };
-        let volume = Volume { target, namespace, pod, artifact, found_by, artifact_set, tree };
+        let volume = PodVolume { target, namespace, pod, artifact, found_by, artifact_set, tree };
         let _ = chosen.set(volume.clone());
         let held = self.trees.hold(&volume.artifact).await;
         let tree = held.map_err(|error| error.about(describe(&volume)))?;
-        Ok((Volume { tree: tree.id(), ..volume }, tree))
+        Ok((PodVolume { tree: tree.id(), ..volume }, tree))
     }
 
-    fn not_ready_yet(&self, volume: Option<&Volume>) -> Error {
+    fn not_ready_yet(&self, volume: Option<&PodVolume>) -> Error {
         let Some(volume) = volume else {
             return Error::new(Kind::Busy, "the store has not yet said which artifact this is")
                 .hint("if this lasts, check that the node can reach `store` of onggi's chart");
@@ -168,7 +168,12 @@ impl Agent {
             .hint("the work goes on, and the pod starts when it is done")
     }
 
-    fn mount(&self, volume: Volume, tree: &TreeHold, is_read_only: bool) -> Result<Option<Volume>> {
+    fn mount(
+        &self,
+        volume: PodVolume,
+        tree: &TreeHold,
+        is_read_only: bool,
+    ) -> Result<Option<PodVolume>> {
         let target = &volume.target;
         let _target = self.volumes.lock(target);
         let is_pending = self.pending.end(target);
@@ -200,7 +205,7 @@ impl Agent {
             Err(error) if error.kind() == ErrorKind::NotFound => {}
             removed => removed.at("remove", target)?,
         }
-        if let Some(Volume { namespace, pod, .. }) = self.volumes.remove(target)? {
+        if let Some(PodVolume { namespace, pod, .. }) = self.volumes.remove(target)? {
             tracing::info!(namespace, pod, "unmounted");
         }
         Ok(())
@@ -208,7 +213,7 @@ impl Agent {
 
     /// Forgets the volumes of pods that the kubelet removed without a word to us. It blocks.
     pub(super) fn forget_removed_pods(&self) -> Result<()> {
-        for Volume { target, .. } in self.volumes.all() {
+        for PodVolume { target, .. } in self.volumes.all() {
             // Not the volume's own folder, which the kubelet removes whenever a mount fails.
             let is_there = |pod: PathBuf| pod.try_exists().unwrap_or(true);
             if !self.pod_folder(&target).is_ok_and(is_there) {
@@ -233,6 +238,6 @@ impl Agent {
     }
 }
 
-fn describe(volume: &Volume) -> String {
+fn describe(volume: &PodVolume) -> String {
     format!("{} ({})", volume.found_by, volume.artifact.manifest.short())
 }

@@ -18,7 +18,7 @@ const TARGET_LOCKS: usize = 64;
 
 /// Its JSON is a released format, on the disk and in `onggi node ls`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Volume {
+pub struct PodVolume {
     /// Where it is mounted. The path names the pod's UID, so no other pod ever has it.
     pub target: PathBuf,
     pub namespace: String,
@@ -36,7 +36,7 @@ pub struct Volume {
 /// Calls that change a volume block, and are made under [`Self::lock`].
 pub struct Volumes {
     dir: PathBuf,
-    by_target: Mutex<BTreeMap<PathBuf, (Volume, TreeHold)>>,
+    by_target: Mutex<BTreeMap<PathBuf, (PodVolume, TreeHold)>>,
     target_locks: [Mutex<()>; TARGET_LOCKS],
 }
 
@@ -49,7 +49,7 @@ impl Volumes {
             let path = entry.at("list", &dir)?.path();
             if path.extension().is_some_and(|extension| extension == "new") {
                 fs::remove_file(&path).at("remove", &path)?;
-            } else if let Some(volume) = json_file::read::<Volume>(&path) {
+            } else if let Some(volume) = json_file::read::<PodVolume>(&path) {
                 let tree = trees.retain(volume.tree);
                 by_target.insert(volume.target.clone(), (volume, tree));
             }
@@ -58,11 +58,11 @@ impl Volumes {
         Ok(Self { dir, by_target: Mutex::new(by_target), target_locks })
     }
 
-    pub fn get(&self, target: &Path) -> Option<Volume> {
+    pub fn get(&self, target: &Path) -> Option<PodVolume> {
         self.by_target.lock().get(target).map(|(volume, _)| volume.clone())
     }
 
-    pub fn all(&self) -> Vec<Volume> {
+    pub fn all(&self) -> Vec<PodVolume> {
         self.by_target.lock().values().map(|(volume, _)| volume.clone()).collect()
     }
 
@@ -71,7 +71,7 @@ impl Volumes {
         self.target_locks[usize::from(name_of(target).0[0]) % TARGET_LOCKS].lock()
     }
 
-    pub fn insert(&self, volume: &Volume, tree: &TreeHold) -> Result<()> {
+    pub fn insert(&self, volume: &PodVolume, tree: &TreeHold) -> Result<()> {
         if self.get(&volume.target).as_ref() != Some(volume) {
             json_file::write(&self.path(&volume.target), volume)?;
             self.by_target.lock().insert(volume.target.clone(), (volume.clone(), tree.clone()));
@@ -79,7 +79,7 @@ impl Volumes {
         Ok(())
     }
 
-    pub fn remove(&self, target: &Path) -> Result<Option<Volume>> {
+    pub fn remove(&self, target: &Path) -> Result<Option<PodVolume>> {
         let path = self.path(target);
         match fs::remove_file(&path) {
             Err(error) if error.kind() != ErrorKind::NotFound => Err(error).at("remove", &path),

@@ -3,7 +3,7 @@
 use async_trait::async_trait;
 
 use super::sets::{SetTrees, SetVolume};
-use super::volumes::Volume;
+use super::volumes::PodVolume;
 use super::{Agent, event};
 use crate::digest::Digest;
 use crate::error::{Error, Result};
@@ -31,7 +31,7 @@ impl SetTrees for Agent {
     }
 
     fn volumes(&self) -> Vec<SetVolume> {
-        let of_set = |Volume { namespace, artifact_set, artifact, .. }| {
+        let of_set = |PodVolume { namespace, artifact_set, artifact, .. }| {
             Some(SetVolume { namespace, set: artifact_set?, include: artifact.include })
         };
         self.volumes.all().into_iter().filter_map(of_set).collect()

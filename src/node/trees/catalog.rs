@@ -25,12 +25,12 @@ pub struct TreeEntry {
     pub holds: usize,
     /// When it was last held.
     pub used: SystemTime,
-    pub job: Option<Job>,
+    pub job: Option<TreeJob>,
 }
 
 /// The work of making a tree ready. It is cancelled when the last clone is dropped.
 #[derive(Clone)]
-pub struct Job {
+pub struct TreeJob {
     pub spec: TreeSpec,
     pub op: Operation,
     pub outcome: Shared<Task<Result<()>>>,

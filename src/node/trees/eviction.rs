@@ -9,6 +9,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
+use super::catalog::TreeEntry;
 use super::sharing::file_ids;
 use super::{SharedTrees, TreeId, mount, staging};
 use crate::disk::{Space, Volume};
@@ -18,6 +19,8 @@ use crate::text::size;
 
 /// A download that nothing waits for goes on this long, in case its pod is being replaced.
 const ABANDON_AFTER: Duration = Duration::from_secs(600);
+/// So that a pod which came and went between two upkeeps still counts after a restart.
+const RECENT_USE: Duration = Duration::from_secs(10);
 
 impl SharedTrees {
     /// To be called every few seconds.
@@ -30,7 +33,8 @@ impl SharedTrees {
             }
             entry.note.is_some() || entry.holds > 0 || entry.job.is_some()
         });
-        for id in self.catalog.stored(|id, entry| (entry.holds > 0).then_some(id)) {
+        let is_recent = |entry: &TreeEntry| entry.holds > 0 || idle_for(entry.used) < RECENT_USE;
+        for id in self.catalog.stored(|id, entry| is_recent(entry).then_some(id)) {
             self.layout.stamp_use(id, now);
         }
 

@@ -27,7 +27,7 @@ pub use self::layout::private_folder;
 pub use self::metrics::TreeMetrics;
 pub use self::mount::{is_mounted, unmount};
 
-use self::catalog::{Catalog, Job, TreeEntry};
+use self::catalog::{Catalog, TreeEntry, TreeJob};
 use self::layout::TreeLayout;
 use self::mount::ReadOnlyView;
 use self::sharing::FileLocks;
@@ -104,10 +104,8 @@ impl SharedTrees {
             catalog.lock().insert(id, TreeEntry { note, is_verified, ..TreeEntry::new(used) });
         }
         let leftovers = fs::read_dir(&layout.staging).at("list", &layout.staging)?;
-        for leftover in leftovers.flatten() {
-            runtime.disk().spawn(move || staging::discard(&leftover.path()));
-        }
-        Ok(Arc::new(Self {
+        let leftovers: Vec<_> = leftovers.flatten().map(|entry| entry.path()).collect();
+        let trees = Arc::new(Self {
             runtime: runtime.clone(),
             sources,
             cache,
@@ -121,7 +119,14 @@ impl SharedTrees {
             renaming: Mutex::default(),
             noting: Mutex::default(),
             making_room: Mutex::default(),
-        }))
+        });
+        let sweeper = trees.clone();
+        runtime.disk().spawn(move || {
+            // A download that resumes must not evict anything for the room that its last try took.
+            let _making_room = sweeper.making_room.lock();
+            leftovers.iter().for_each(|leftover| staging::discard(leftover));
+        });
+        Ok(trees)
     }
 
     /// Makes the tree ready to mount, or joins the work under way, which goes on if this is dropped.
@@ -172,7 +177,7 @@ impl SharedTrees {
     }
 
     /// The job that will make a held tree ready, unless it is ready.
-    fn job_for(self: &Arc<Self>, id: TreeId, spec: &TreeSpec) -> Option<Job> {
+    fn job_for(self: &Arc<Self>, id: TreeId, spec: &TreeSpec) -> Option<TreeJob> {
         let mut catalog = self.catalog.lock();
         let entry = catalog.get_mut(&id).filter(|entry| !entry.is_verified)?;
         let start = || {
@@ -187,7 +192,7 @@ impl SharedTrees {
                 trees.catalog.update(id, |entry| entry.job = None);
                 outcome
             });
-            Job { spec: spec.clone(), op, outcome: task.shared() }
+            TreeJob { spec: spec.clone(), op, outcome: task.shared() }
         };
         Some(entry.job.get_or_insert_with(start).clone())
     }
