@@ -200,7 +200,8 @@ async fn fill(
     let part = fetch::narrowed(fetcher, &record, Some(subset)).await;
     let reservation = reserve_disk(fetcher, subset, Some(record.clone()), directory).await;
     let files = TreeWriter::new(staging.root(), directory, &part.manifest, op.runtime(), sync);
-    let files = Arc::new(files.with_reservation(reservation));
+    let files =
+        Arc::new(files.with_reservation(reservation).with_final_modes(!staging.keeps_modes()));
     let job = FetchJob {
         output: Some(Output::new(&part, files.clone(), Output::all_spans(&part))),
         bases: bases(fetcher, &part, delivery, staging.old().cloned()).await,

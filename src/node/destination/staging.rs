@@ -91,7 +91,10 @@ impl Staging {
                 if old.is_some() && !paths.is_into {
                     swap::check(paths, path)?;
                 }
-                Ok((make_skeleton(&path.join(TREE), manifest, &paths.dest)?, keeps_modes))
+                Ok((
+                    make_skeleton(&path.join(TREE), manifest, &paths.dest, keeps_modes)?,
+                    keeps_modes,
+                ))
             };
             let (root, keeps_modes) = make().map_err(|it| space::explain(it, paths, manifest))?;
             Ok::<_, Error>(Arc::new(StagedTree { root, wanted, old, sync, keeps_modes, folder }))
@@ -102,6 +105,11 @@ impl Staging {
     /// The top of the staged tree, in which the caller creates every regular file.
     pub fn root(&self) -> Arc<dyn AsFd + Send + Sync> {
         self.tree.clone()
+    }
+
+    /// If not, entries have to be created with their final modes, as far as that has any effect.
+    pub fn keeps_modes(&self) -> bool {
+        self.tree.keeps_modes
     }
 
     /// The tree that is being replaced.
@@ -179,12 +187,14 @@ impl StagedTree {
 }
 
 /// Makes all but the regular files, so that a filesystem without links fails before the download.
-fn make_skeleton(top: &Path, manifest: &Manifest, dest: &Path) -> Result<File> {
-    let root = make_folder(CWD, top, TOP).and_then(|()| File::open(top)).at("create", top)?;
+fn make_skeleton(top: &Path, manifest: &Manifest, dest: &Path, keeps_modes: bool) -> Result<File> {
+    let at_first = |mode| if keeps_modes { PRIVATE } else { mode };
+    let root =
+        make_folder(CWD, top, at_first(TOP)).and_then(|()| File::open(top)).at("create", top)?;
     for entry in manifest.entries() {
         if let Node::Folder { mode } = entry.node {
             let path = Path::new(&entry.path);
-            make_folder(&root, path, mode).at("create the folder", &dest.join(path))?;
+            make_folder(&root, path, at_first(mode)).at("create the folder", &dest.join(path))?;
         }
     }
     // After the folders: where case is ignored, a link could otherwise stand in for one.

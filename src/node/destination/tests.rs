@@ -169,6 +169,24 @@ fn notes_are_read_back_and_no_altered_ones_are_believed() {
 }
 
 #[test]
+fn receipts_of_every_release_are_still_read() {
+    use crate::format::receipt::{HEADER_BYTES, decode_header};
+    let read = |name| {
+        let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/receipt-v1");
+        let bytes = fs::read(fixtures.join(name)).unwrap();
+        let (identity, digest) = decode_header(&bytes[..HEADER_BYTES]).unwrap();
+        (identity, Receipt::decode(&bytes[HEADER_BYTES..], digest).unwrap())
+    };
+    let [(_, whole), (_, subset), (inside, into)] = ["whole", "subset", "into"].map(read);
+    let paths =
+        |it: &Receipt| it.record.manifest.files().map(|it| it.path).collect::<Vec<_>>().join(" ");
+    assert_eq!([paths(&whole), paths(&subset)], ["rank0/w rank1/w", "rank1/w"]);
+    assert_eq!(subset.artifact(), &whole.record.manifest);
+    assert_eq!(subset.subset_of.unwrap().include, ["rank1"]);
+    assert_eq!((inside.inode, into), (0, whole));
+}
+
+#[test]
 fn without_birth_times_a_recreated_folder_is_still_told_apart() {
     let site = Site::new();
     fs::create_dir(&site.paths.dest).unwrap();

@@ -11,8 +11,8 @@ use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
-use tokio::time::{Instant, timeout};
 
+use super::running_time::spend;
 use super::wire::{AnswerReader, Item, ROUTE, Request};
 use crate::format::pack::PackedFrame;
 use crate::runtime::Task;
@@ -21,7 +21,6 @@ use crate::runtime::Task;
 const GRACE: Duration = Duration::from_secs(3);
 /// The same for a peer that says it is waiting, for the store or for its turn.
 const LONGEST_QUEUE: Duration = Duration::from_secs(10);
-const TICK: Duration = Duration::from_millis(50);
 /// What a keep-alive counts for at least, so that a flood of them ends too.
 const LEAST_WAIT: Duration = Duration::from_millis(100);
 /// In bytes a second: the slowest that all our requests may be together, and that any one may be.
@@ -49,18 +48,8 @@ impl<'a> Patience<'a> {
         Self { left: GRACE, queue_left: LONGEST_QUEUE, load }
     }
 
-    /// A tick that ends late means that this process did not run: it was throttled, frozen or short
-    /// of CPU. That time is not held against the peer.
     async fn wait<T>(&mut self, step: impl Future<Output = T>) -> Option<T> {
-        let mut step = std::pin::pin!(step);
-        loop {
-            let started = Instant::now();
-            let outcome = timeout(self.left.min(TICK), &mut step).await.ok();
-            self.left = self.left.saturating_sub(started.elapsed().min(TICK));
-            if outcome.is_some() || self.left.is_zero() {
-                return outcome;
-            }
-        }
+        spend(&mut self.left, step).await
     }
 
     fn received(&mut self, bytes: usize) {

@@ -6,6 +6,7 @@ mod client;
 mod exchange;
 mod metrics;
 mod origin;
+mod running_time;
 mod server;
 mod stall;
 #[cfg(test)]

@@ -12,9 +12,10 @@ use futures::future::{FutureExt, Shared};
 use futures::stream::{BoxStream, StreamExt};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::time::{Instant, timeout};
+use tokio::time::Instant;
 
 use super::metrics::Metrics;
+use super::running_time::spend;
 use crate::digest::StreamId;
 use crate::error::{Error, Kind, Result};
 use crate::format::pack::{Frame, PackId, PackedFrame};
@@ -126,6 +127,17 @@ impl ReadThrough {
         Some(stored)
     }
 
+    /// A read that is silent while others deliver ends by itself, and the store stays in use.
+    async fn unless_silent<T>(&self, next: impl Future<Output = Option<T>>) -> Result<Option<T>> {
+        let (mut left, before) = (SILENCE, self.metrics.store_bytes.get());
+        match spend(&mut left, next).await {
+            None if self.metrics.store_bytes.get() == before => {
+                Err(Error::new(Kind::Unavailable, "the store does not answer"))
+            }
+            next => Ok(next.flatten()),
+        }
+    }
+
     fn is_paused(&self) -> bool {
         self.failed.lock().is_some_and(|failed| failed.elapsed() < PAUSE)
     }
@@ -166,9 +178,8 @@ impl OriginRead {
             return Ok(());
         }
 
-        let silent = |_| Error::new(Kind::Unavailable, "the store does not answer");
         let mut read = (origin.read_frames)(self.pack, frames);
-        while let Some(next) = timeout(SILENCE, read.next()).await.map_err(silent)? {
+        while let Some(next) = origin.unless_silent(read.next()).await? {
             let (PackedFrame { frame, .. }, stored) = next?;
             origin.metrics.store_bytes.inc_by(stored.len() as u64);
             let stored = origin.check_and_keep(stream, frame, stored).await;

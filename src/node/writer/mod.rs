@@ -43,6 +43,7 @@ pub struct TreeWriter {
     most_kept_open: usize,
     close_failure: CloseFailure,
     will_flush: bool,
+    has_final_modes: bool,
     early_flush: Option<EarlyFlush>,
     throttle: Option<Throttle>,
     reservation: Option<Reservation>,
@@ -77,6 +78,7 @@ impl TreeWriter {
             will_flush,
             throttle: Throttle::for_writing(manifest.logical_bytes(), runtime),
             reservation: None,
+            has_final_modes: false,
         }
     }
 
@@ -84,6 +86,12 @@ impl TreeWriter {
     #[must_use]
     pub fn with_reservation(self, reservation: Option<Reservation>) -> Self {
         Self { reservation, ..self }
+    }
+
+    /// Creates files with their final modes and not as private, where these cannot be set later.
+    #[must_use]
+    pub fn with_final_modes(self, has_final_modes: bool) -> Self {
+        Self { has_final_modes, ..self }
     }
 
     /// Repeats `write` while it finds the disk full and the cache can free some of it.
@@ -123,9 +131,12 @@ impl TreeWriter {
         )
     }
 
-    /// As near to the final mode as lets us write, for filesystems that cannot change it later.
+    /// It always lets us write.
     fn staged_mode(&self, path: &str) -> Mode {
-        match self.manifest.entry(path).map(|entry| &entry.node) {
+        match self
+            .has_final_modes
+            .then(|| &self.manifest.entry(path).expect("it is a file's path").node)
+        {
             Some(Node::File { mode, .. }) => Mode::from_raw_mode(mode | 0o600),
             _ => Mode::from_raw_mode(0o600),
         }
