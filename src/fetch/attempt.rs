@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use tokio_util::task::TaskTracker;
 
 use super::base::Base;
-use super::frame_writer::{Arrival, FrameWriter, Trust};
+use super::frame_writer::{Arrival, FrameWriter, Scrutiny};
 use super::read_plan::{
     FrameUse, LocalPiece, Piece, ReadPlan, assign_to_frames, need_a_full_pack, read_through,
     uses_in_pack,
@@ -88,7 +88,7 @@ impl FetchAttempt {
         fetcher: &Arc<Fetcher>,
         record: &Arc<Record>,
         job: &FetchJob,
-        trust: Trust,
+        scrutiny: Scrutiny,
         bases: Vec<Base>,
     ) -> Arc<Self> {
         Arc::new(Self {
@@ -98,7 +98,7 @@ impl FetchAttempt {
                 fetcher: fetcher.clone(),
                 output: job.output.clone(),
                 bases,
-                trust,
+                scrutiny,
             },
             exhaustive: job.exhaustive,
             is_window: job.is_window,

@@ -15,10 +15,11 @@ use crate::format::pack::{Frame, PackId, PackedFrame};
 use crate::node::cache::ReadFault;
 use crate::store::damaged_frame;
 
+/// How closely an attempt checks its sources.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Trust {
+pub enum Scrutiny {
     /// Frames are checked only if they are to be kept. The span hashes catch the rest.
-    All,
+    SpansOnly,
     /// No older trees, and every frame against its checksum.
     CheckedFrames,
     /// Not even cached frames that match the checksums they were filed under.
@@ -32,7 +33,7 @@ pub struct FrameWriter {
     pub fetcher: Arc<Fetcher>,
     pub output: Option<Arc<Output>>,
     pub bases: Vec<Base>,
-    pub trust: Trust,
+    pub scrutiny: Scrutiny,
 }
 
 thread_local! {
@@ -76,12 +77,12 @@ impl FrameWriter {
         CACHED.with_borrow_mut(|stored| {
             self.joining(|joiner| {
                 for FrameUse { source: frame, pieces } in uses {
-                    let mut read = match self.trust {
-                        Trust::StoreOnly => Err(ReadFault::Damaged),
+                    let mut read = match self.scrutiny {
+                        Scrutiny::StoreOnly => Err(ReadFault::Damaged),
                         _ => cache.read(stream, &frame, stored),
                     };
                     if read.is_ok()
-                        && (self.trust == Trust::CheckedFrames && !frame.matches(stored)
+                        && (self.scrutiny == Scrutiny::CheckedFrames && !frame.matches(stored)
                             || self
                                 .write_frame(joiner, &frame, stored, &pieces)?
                                 .damage()
@@ -113,7 +114,7 @@ impl FrameWriter {
         to_keep: &mut Vec<(Frame, Bytes)>,
     ) -> Result<Decoded> {
         let cache = self.fetcher.cache();
-        let needs_check = !are_checked && (self.trust != Trust::All || cache.is_some());
+        let needs_check = !are_checked && (self.scrutiny != Scrutiny::SpansOnly || cache.is_some());
         self.joining(|joiner| {
             let mut damage = None;
             for (FrameUse { source: PackedFrame { frame, .. }, pieces }, stored) in arrivals {
@@ -128,7 +129,9 @@ impl FrameWriter {
                 damage = damage.or(decoded.damage());
             }
             // The first time it may have been the network, so the next attempt asks again.
-            Ok(damage.filter(|_| self.trust != Trust::All).map_or(Decoded::Whole, Decoded::Damaged))
+            Ok(damage
+                .filter(|_| self.scrutiny != Scrutiny::SpansOnly)
+                .map_or(Decoded::Whole, Decoded::Damaged))
         })
     }
 

@@ -29,7 +29,7 @@ pub use trust::untrusted;
 pub use window::Window;
 
 use self::attempt::{Failure, FetchAttempt};
-use self::frame_writer::Trust;
+use self::frame_writer::Scrutiny;
 use self::read_plan::ReadPlan;
 use crate::digest::StreamId;
 use crate::error::{Error, Result};
@@ -91,15 +91,17 @@ async fn fetch_by(
     job: &FetchJob,
 ) -> Result<(), Failure> {
     let _pin = fetcher.pin(std::slice::from_ref(record)).await;
-    let levels: &[Trust] = match job.output {
-        Some(_) if !job.exhaustive => &[Trust::All, Trust::CheckedFrames, Trust::StoreOnly],
-        _ => &[Trust::CheckedFrames],
+    let levels: &[Scrutiny] = match job.output {
+        Some(_) if !job.exhaustive => {
+            &[Scrutiny::SpansOnly, Scrutiny::CheckedFrames, Scrutiny::StoreOnly]
+        }
+        _ => &[Scrutiny::CheckedFrames],
     };
-    for &trust in levels {
-        let bases = if trust == Trust::All { job.bases.clone() } else { Vec::new() };
+    for &scrutiny in levels {
+        let bases = if scrutiny == Scrutiny::SpansOnly { job.bases.clone() } else { Vec::new() };
         let plans = bases.iter().map(|base| base.plan.clone()).collect();
         let plan = ReadPlan::plan(fetcher, record, job.output.as_ref(), plans).await;
-        let attempt = FetchAttempt::new(fetcher, record, job, trust, bases);
+        let attempt = FetchAttempt::new(fetcher, record, job, scrutiny, bases);
         attempt.run(plan).await?;
         if job.output.as_ref().is_none_or(|output| output.is_verified()) {
             return Ok(());

@@ -79,6 +79,11 @@ pub async fn leave_empty(
     destination::absolute(dest)
 }
 
+/// Fails as [`leave_empty`] would, and writes nothing.
+pub async fn preview_empty(op: &Operation, dest: &Path, delivery: &DeliveryOptions) -> Result<()> {
+    destination::preview_empty(op, dest, &delivery.destination).await
+}
+
 /// A destination that is already right is a success without the store.
 pub async fn deliver(
     fetcher: &Arc<Fetcher>,

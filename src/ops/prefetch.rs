@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::select::{Query, Selection, resolve, select};
 use crate::digest::Digest;
-use crate::error::Result;
+use crate::error::{Kind, Result};
 use crate::fetch::{self, FetchJob, Fetcher, Include, Sources, Subset};
 use crate::names::Candidate;
 use crate::runtime::Operation;
@@ -17,7 +17,8 @@ pub struct Prefetched {
     pub is_complete: bool,
 }
 
-/// Fetches every artifact that `candidates` name.
+/// Fetches every artifact that `candidates` name. An untrusted one that only a pattern reached is
+/// skipped, unless that leaves none.
 pub async fn prefetch_all(
     op: &Operation,
     sources: &Sources,
@@ -26,11 +27,20 @@ pub async fn prefetch_all(
     on_resolved: impl FnOnce(&[Digest]),
 ) -> Result<Prefetched> {
     let fetcher = Fetcher::new(op, sources, Some(candidates.to_vec()));
-    let digests: Vec<_> = resolve(&fetcher, candidates).await?.into_keys().collect();
-    on_resolved(&digests);
-    for &digest in &digests {
-        fetcher.require_trust(digest).await?;
+    let (mut digests, mut untrusted) = (Vec::new(), None);
+    for (digest, found) in resolve(&fetcher, candidates).await? {
+        match fetcher.require_trust(digest).await {
+            Ok(()) => digests.push(digest),
+            Err(error) if error.kind == Kind::Untrusted && !found.is_named => {
+                let name = found.refs.first().map_or_else(|| digest.short(), ToString::to_string);
+                tracing::warn!("skipping {name}: {}", error.cause);
+                untrusted = Some(error);
+            }
+            Err(error) => return Err(error),
+        }
     }
+    untrusted.filter(|_| digests.is_empty()).map_or(Ok(()), Err)?;
+    on_resolved(&digests);
     fill_cache(&fetcher, &digests, include).await
 }
 

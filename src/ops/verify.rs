@@ -50,6 +50,12 @@ pub async fn verify_all(
     mut each: impl FnMut(Digest, Vec<RefName>, Result<Verification>),
 ) -> Result<()> {
     let fetcher = Fetcher::new(op, sources, Some(candidates.to_vec()));
+    // A check of nothing must not pass, as it would for a mistyped pattern beside a good one.
+    for pattern in candidates.iter().filter(|it| matches!(it, Candidate::Pattern(_))) {
+        if candidates.len() > 1 {
+            resolve(&fetcher, std::slice::from_ref(pattern)).await?;
+        }
+    }
     let mut found: Vec<_> = resolve(&fetcher, candidates).await?.into_iter().collect();
     found.sort_by(|(_, one), (_, other)| one.refs.cmp(&other.refs));
     let is_its_own =

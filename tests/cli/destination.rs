@@ -130,6 +130,26 @@ fn anything_else_is_untouched_even_with_replace() {
 }
 
 #[test]
+fn the_folder_that_a_miss_left_is_replaced_whatever_was_written_into_it() {
+    let scene = Scene::with_variants();
+    let pull = |words: &str| scene.run(&format!("pull --json --allow-miss {words} models/ready"));
+    for next in ["absent", "a"] {
+        pull("--replace absent").ok();
+        assert!(scene.names_in("models/ready").is_empty());
+        scene.write("models/ready/kernel", "compiled here");
+        pull(next).fails("exists").says("since a miss").says("--replace");
+        pull(&format!("--replace {next}")).ok();
+    }
+    scene.assert_same("a", "models/ready");
+    assert_eq!(scene.names_in("models"), ["ready"]);
+
+    pull("--replace absent").ok();
+    fs::rename(scene.path("models/ready"), scene.path("models/moved")).unwrap();
+    scene.write("models/ready/notes", "mine");
+    pull("--replace a").fails("exists");
+}
+
+#[test]
 fn a_second_process_waits_saying_so_and_then_finds_the_work_done() {
     let scene = Scene::with_variants();
     let (first, gate) = scene.paused(scene.command("pull a out"));

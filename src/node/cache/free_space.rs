@@ -56,10 +56,9 @@ impl Reservation {
         let cache = &self.cache;
         cache.pause("the destination needs the rest of the disk");
         let mut capacity = cache.capacity.lock();
-        let wanted = wanted + *self.left.lock();
-        let lacking = wanted - cache.free();
+        let lacking = wanted + *self.left.lock() - cache.free();
         cache.resurvey(&mut capacity);
-        let goal = if lacking.is_empty() { LEAST_GIVEN_UP } else { lacking };
+        let goal = if lacking.is_empty() { LEAST_GIVEN_UP + wanted } else { lacking };
         // If nothing was lacking, another thread or process may have made the room meanwhile.
         !cache.evict_anything(&mut capacity, goal).is_empty() || lacking.is_empty()
     }

@@ -4,21 +4,48 @@ use super::WantedTree;
 use super::paths::{DestinationPaths, Sidecar};
 use super::receipt::{self, Published, Receipt};
 use crate::error::{Error, Kind, Result, Setting};
+use crate::format::manifest::Manifest;
 use crate::runtime::Operation;
 use crate::text::escaped;
 use crate::tree::{CompareOptions, Differences, compare_with};
 
+pub const WRITTEN_AFTER_MISS: &str = "what was written into it since a miss left it empty";
+
 pub enum Verdict {
     /// The destination is exactly what is wanted. Without a receipt, someone else put it there.
     Current(Option<Receipt>),
-    /// The tree has to be delivered, in place of `old` if there is one.
-    Needed { old: Option<Published> },
+    Needed(Replaced),
+}
+
+/// What a delivery takes the place of.
+#[derive(Clone)]
+pub enum Replaced {
+    Nothing,
+    Tree(Published),
+    /// Files that no receipt lists.
+    Unlisted,
+}
+
+impl Replaced {
+    pub fn is_something(&self) -> bool {
+        !matches!(self, Self::Nothing)
+    }
+
+    pub fn tree(&self) -> Option<&Published> {
+        if let Self::Tree(tree) = self { Some(tree) } else { None }
+    }
+
+    pub fn manifest(&self) -> Option<&Manifest> {
+        self.tree().map(|tree| &*tree.record.manifest)
+    }
 }
 
 /// What a destination holds.
 pub enum Occupant {
     Nothing,
     Published(Receipt),
+    /// The folder is onggi's, and its files are the engine's.
+    WrittenAfterMiss,
     Foreign,
 }
 
@@ -27,6 +54,9 @@ pub fn occupant(paths: &DestinationPaths) -> Result<Occupant> {
     let is_unfinished = || paths.is_into && paths.has(Sidecar::NextReceipt);
     if !paths.is_occupied()? || is_unfinished() {
         return Ok(Occupant::Nothing);
+    }
+    if receipt::notes_miss(paths) {
+        return Ok(Occupant::WrittenAfterMiss);
     }
     Ok(receipt::current(paths).map_or(Occupant::Foreign, Occupant::Published))
 }
@@ -38,13 +68,15 @@ pub async fn judge(
     replace: bool,
 ) -> Result<Verdict> {
     let at = paths.clone();
-    let receipt = match op.disk().run(move || occupant(&at)).await? {
-        Occupant::Nothing => return Ok(Verdict::Needed { old: None }),
-        Occupant::Published(receipt) => Some(receipt),
-        Occupant::Foreign => None,
+    let (receipt, is_ours) = match op.disk().run(move || occupant(&at)).await? {
+        Occupant::Nothing => return Ok(Verdict::Needed(Replaced::Nothing)),
+        Occupant::Published(receipt) => (Some(receipt), true),
+        Occupant::WrittenAfterMiss => (None, true),
+        Occupant::Foreign => (None, false),
     };
     let published = |it: &Receipt| Published { dir: paths.dest.clone(), record: it.record.clone() };
-    let replacing = Verdict::Needed { old: receipt.as_ref().map(published) };
+    let replacing =
+        Verdict::Needed(receipt.as_ref().map(published).map_or(Replaced::Unlisted, Replaced::Tree));
     let is_other = |it: &Receipt| it.record.manifest.entries() != wanted.manifest.entries();
     if replace && receipt.as_ref().is_some_and(is_other) {
         return Ok(replacing);
@@ -60,8 +92,9 @@ pub async fn judge(
             return Ok(Verdict::Current(receipt));
         }
         (_, Err(error)) if error.kind != Kind::Denied => return Err(error),
-        (None, _) => return Err(paths.foreign()),
+        _ if !is_ours => return Err(paths.foreign()),
         _ if replace => return Ok(replacing),
+        (None, _) => return Err(in_use(paths, WRITTEN_AFTER_MISS)),
         (Some(receipt), compared) => (receipt, compared?),
     };
     let holds = match &receipt.subset_of {

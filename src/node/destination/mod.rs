@@ -2,6 +2,7 @@
 //!
 //! docs/preparing.md has the table of what happens to each kind of destination.
 
+mod empty;
 mod flush;
 mod into;
 mod judge;
@@ -19,24 +20,24 @@ mod swap;
 #[cfg(test)]
 mod tests;
 
-use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use empty::{leave_empty, preview_empty};
 pub use paths::absolute;
 pub use receipt::{Published, published, receipt_of};
 pub use remove::remove_tree;
 pub use staging::Staging;
 
 use crate::disk::Space;
-use crate::error::{IoContext, Kind, Result};
+use crate::error::{Kind, Result};
 use crate::format::manifest::Manifest;
 use crate::format::receipt::SubsetOf;
 use crate::runtime::Operation;
 use crate::tree::CompareOptions;
 use flush::Flush;
-use judge::{Occupant, Verdict, judge, occupant};
+use judge::{Replaced, Verdict, judge};
 use lock::Lock;
 use paths::{DestinationPaths, Sidecar};
 
@@ -103,11 +104,11 @@ pub async fn preview(
     options: &PublishOptions,
 ) -> Result<Preview> {
     let paths = DestinationPaths::of(dest, options.into)?;
-    let Verdict::Needed { old } = judge(op, &paths, wanted, options.replace).await? else {
+    let Verdict::Needed(old) = judge(op, &paths, wanted, options.replace).await? else {
         return Ok(Preview::Current);
     };
     check_room(op, &paths, wanted, old.clone(), Space::default()).await?;
-    Ok(Preview::Needed { old })
+    Ok(Preview::Needed { old: old.tree().cloned() })
 }
 
 /// Takes the destination for this process, unless it is what is wanted already. `reclaimable` is
@@ -127,7 +128,7 @@ pub async fn acquire(
         Ok(lock) => Ok(lock),
     };
     let old = match judge(op, &paths, wanted, options.replace).await? {
-        Verdict::Needed { old } => old,
+        Verdict::Needed(old) => old,
         Verdict::Current(receipt) => {
             if options.sync {
                 Flush::existing(op, &paths, &wanted.manifest).await?;
@@ -145,38 +146,6 @@ pub async fn acquire(
         return Box::pin(acquire(op, dest, wanted, options, reclaimable)).await;
     };
     Staging::create(op, paths, lock, wanted, old, options.sync).await.map(Acquired::Staging)
-}
-
-/// Makes the destination an empty folder. What is there is refused or replaced as for a delivery.
-pub async fn leave_empty(op: &Operation, dest: &Path, options: &PublishOptions) -> Result<()> {
-    let paths = DestinationPaths::of(dest, options.into)?;
-    let lock = lock_and_recover(op, &paths, options).await;
-    let (replace, unfinished) = (options.replace, op.defer_finish());
-    let empty = move || {
-        let (dest, _unfinished) = (&paths.dest, unfinished);
-        let receipt = match (occupant(&paths)?, &lock) {
-            (_, Err(error)) if error.kind == Kind::Busy => return lock.map(drop),
-            (Occupant::Nothing, _) if dest.is_dir() && !paths.is_occupied()? => return Ok(()),
-            (Occupant::Nothing, _) => {
-                return lock.and_then(|_| modes::make_top(dest).at("create", dest));
-            }
-            (Occupant::Foreign, _) => return Err(paths.foreign()),
-            (Occupant::Published(receipt), _) => receipt,
-        };
-        if !replace {
-            return Err(judge::in_use(&paths, &judge::describe(&receipt, None)));
-        }
-        let lock = lock?.ok_or_else(|| paths.foreign())?;
-        if paths.is_into {
-            into::check_only_holds(&paths, Some(&receipt.record.manifest))?;
-            return into::withdraw(&paths, true);
-        }
-        swap::warn_of_mounts(dest);
-        fs::rename(dest, &lock.staging).and_then(|()| modes::make_top(dest)).at("empty", dest)?;
-        let _ = fs::remove_file(paths.sidecar(Sidecar::Receipt));
-        remove_tree(&lock.staging).at("remove", &lock.staging)
-    };
-    op.disk().run(empty).await
 }
 
 /// Takes no lock for a folder of someone else's, so that nothing is left in or beside it.
@@ -203,16 +172,16 @@ async fn check_room(
     op: &Operation,
     paths: &DestinationPaths,
     wanted: &WantedTree,
-    old: Option<Published>,
+    old: Replaced,
     reclaimable: Space,
 ) -> Result<()> {
     let (paths, manifest) = (paths.clone(), wanted.manifest.clone());
     let check = move || {
         if paths.is_into && !paths.has(Sidecar::NextReceipt) {
-            into::check(&paths, &manifest, old.as_ref().map(|old| &*old.record.manifest))?;
+            into::check(&paths, &manifest, old.manifest())?;
         }
-        paths.check_writable(old.is_some())?;
-        space::check(&paths, &manifest, old.is_some(), reclaimable)
+        paths.check_writable(old.is_something())?;
+        space::check(&paths, &manifest, old.is_something(), reclaimable)
     };
     op.disk().run(check).await
 }

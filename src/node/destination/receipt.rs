@@ -19,7 +19,7 @@ use crate::digest::Digest;
 use crate::disk;
 use crate::error::{IoContext, Result};
 pub use crate::format::receipt::{Clock, Identity, Receipt};
-use crate::format::receipt::{HEADER_BYTES, MAX_RECEIPT_BYTES, decode_header};
+use crate::format::receipt::{HEADER_BYTES, MAX_RECEIPT_BYTES, decode_header, encode_header};
 use crate::format::record::Record;
 use crate::tree::private_mode;
 
@@ -97,6 +97,24 @@ pub fn relabel(paths: &DestinationPaths, lock: &Lock, old: Receipt, wanted: Want
     if !write(&lock.staging, identity, &new).is_ok_and(|file| place(file).is_ok()) {
         let _ = fs::remove_file(&lock.staging);
     }
+}
+
+/// In place of a digest, in a receipt that is only a header.
+const MISS: Digest = Digest([0; 32]);
+
+/// Records that the empty folder at the destination is onggi's, whatever is written into it later.
+pub fn note_miss(paths: &DestinationPaths, lock: &Lock) -> io::Result<()> {
+    let header = encode_header(Identity::assign(&File::open(&paths.dest)?)?, MISS);
+    let mut file = File::create_new(&lock.staging)?;
+    let _ = file.set_permissions(Permissions::from_mode(0o644));
+    let written = file.write_all(&header).and_then(|()| sync_file(&file));
+    written
+        .and_then(|()| fs::rename(&lock.staging, paths.sidecar(Sidecar::Receipt)))
+        .inspect_err(|_| drop(fs::remove_file(&lock.staging)))
+}
+
+pub fn notes_miss(paths: &DestinationPaths) -> bool {
+    open(paths, Sidecar::Receipt).is_some_and(|(_, _, digest)| digest == MISS)
 }
 
 /// What `dir` was published with, if onggi published this very folder, in either way.

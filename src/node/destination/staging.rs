@@ -13,6 +13,7 @@ use rustix::io::Errno;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::flush::{Flush, sync_folder};
+use super::judge::Replaced;
 use super::lock::Lock;
 use super::modes::{self, PRIVATE, TOP, make_folder};
 use super::paths::{DestinationPaths, unwritable};
@@ -39,7 +40,7 @@ pub struct Staging {
 struct StagedTree {
     root: File,
     wanted: WantedTree,
-    old: Option<Published>,
+    old: Replaced,
     sync: bool,
     keeps_modes: bool,
     folder: StagingFolder,
@@ -77,7 +78,7 @@ impl Staging {
         paths: DestinationPaths,
         lock: Arc<Lock>,
         wanted: &WantedTree,
-        old: Option<Published>,
+        old: Replaced,
         sync: bool,
     ) -> Result<Self> {
         let folder =
@@ -88,7 +89,7 @@ impl Staging {
             let make = || {
                 make_folder(CWD, path, PRIVATE).map_err(|it| unwritable(&paths.parent, &it))?;
                 let keeps_modes = modes::probe(path, manifest, &paths.dest)?;
-                if old.is_some() && !paths.is_into {
+                if old.is_something() && !paths.is_into {
                     swap::check(paths, path)?;
                 }
                 Ok((
@@ -114,7 +115,7 @@ impl Staging {
 
     /// The tree that is being replaced.
     pub fn old(&self) -> Option<&Published> {
-        self.tree.old.as_ref()
+        self.tree.old.tree()
     }
 
     /// Says how much space was lacking, if that is why writing the tree failed.
@@ -172,10 +173,10 @@ impl StagedTree {
             let cause = format!("{} was removed while it was in use", escaped(path.display()));
             return Err(Error::new(Kind::Unavailable, cause).hint("try again"));
         }
-        let old = self.old.as_ref().map(|old| &*old.record.manifest);
+        let old = self.old.manifest();
         match paths.is_into {
             true => into::commit(paths, &tree, &receipt, &self.wanted.manifest, old, self.sync)?,
-            false => swap::commit(paths, &tree, &receipt, old.is_some())?,
+            false => swap::commit(paths, &tree, &receipt, self.old.is_something())?,
         }
         if self.sync {
             sync_folder(&paths.parent, path)?;

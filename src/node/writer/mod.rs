@@ -26,7 +26,7 @@ use crate::disk::{self, Space, is_full, start_write_back};
 use crate::error::{Error, Result};
 use crate::format::manifest::{Manifest, Node};
 use crate::format::span::{SPAN_BYTES, span_count};
-use crate::runtime::Runtime;
+use crate::runtime::{Runtime, ThreadPool};
 
 /// Beyond this many, a file is opened for each use, so that any limit on descriptors will do.
 const MOST_KEPT_OPEN: usize = 128;
@@ -42,6 +42,7 @@ pub struct TreeWriter {
     kept_open: AtomicUsize,
     most_kept_open: usize,
     close_failure: CloseFailure,
+    disk: ThreadPool,
     will_flush: bool,
     has_final_modes: bool,
     early_flush: Option<EarlyFlush>,
@@ -75,6 +76,7 @@ impl TreeWriter {
             kept_open: 0.into(),
             most_kept_open: disk::descriptors(MOST_KEPT_OPEN),
             close_failure: CloseFailure::default(),
+            disk: runtime.disk().clone(),
             will_flush,
             throttle: Throttle::for_writing(manifest.logical_bytes(), runtime),
             reservation: None,
@@ -84,14 +86,16 @@ impl TreeWriter {
 
     /// Draws on `reservation` as files are created, and has its cache give way if the disk fills.
     #[must_use]
-    pub fn with_reservation(self, reservation: Option<Reservation>) -> Self {
-        Self { reservation, ..self }
+    pub fn with_reservation(mut self, reservation: Option<Reservation>) -> Self {
+        self.reservation = reservation;
+        self
     }
 
     /// Creates files with their final modes and not as private, where these cannot be set later.
     #[must_use]
-    pub fn with_final_modes(self, has_final_modes: bool) -> Self {
-        Self { has_final_modes, ..self }
+    pub fn with_final_modes(mut self, has_final_modes: bool) -> Self {
+        self.has_final_modes = has_final_modes;
+        self
     }
 
     /// Repeats `write` while it finds the disk full and the cache can free some of it.
@@ -171,6 +175,17 @@ impl TreeWriter {
             }
         }
         Ok(file)
+    }
+}
+
+/// Closing a file of a tree that was given up may wait for a file server.
+impl Drop for TreeWriter {
+    fn drop(&mut self) {
+        let open = self.states.iter_mut().filter_map(|state| state.get_mut().handle.take());
+        let (open, root) = (open.collect::<Vec<_>>(), self.root.clone());
+        if !open.is_empty() {
+            self.disk.spawn(move || drop((open, root)));
+        }
     }
 }
 

@@ -30,6 +30,7 @@ fn one_damaged_artifact_among_several_is_named_and_the_others_are_checked() {
         json!({"verified": true, "manifest": digest, "damaged": [], "missing": [], "extra": []})
     );
     sandbox.run("verify --json staging/*").fails("not_found");
+    sandbox.run("verify --json prod/b* prdo/*").fails("not_found").says("prdo/*");
     sandbox.run("verify --json prod/* --dir prod/b").fails("invalid_input");
 }
 
@@ -57,6 +58,9 @@ fn what_no_trusted_key_signed_is_refused_however_warm_the_cache() {
             ""
         );
     }
+    let prefetched = sandbox.run("prefetch --json --cache cache *").ok().says("skipping unsigned");
+    assert_eq!(prefetched.json()["manifests"].as_array().unwrap().len(), 1);
+    sandbox.run("prefetch --json --cache cache un*").fails("untrusted");
     let report = sandbox.run("verify --json *").fails("untrusted").json();
     assert_eq!(column(&report, "error_kind"), json!([null, "untrusted"]));
 }

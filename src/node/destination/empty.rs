@@ -1,0 +1,75 @@
+//! The empty destination that a miss leaves, for the engine to fill.
+
+use std::fs;
+use std::path::Path;
+
+use super::judge::{self, Occupant, occupant};
+use super::lock::Lock;
+use super::paths::{DestinationPaths, Sidecar};
+use super::{PublishOptions, into, lock_and_recover, modes, receipt, remove_tree, swap};
+use crate::error::{IoContext, Kind, Result};
+use crate::runtime::Operation;
+
+/// Makes the destination an empty folder. What is there is refused or replaced as for a delivery.
+pub async fn leave_empty(op: &Operation, dest: &Path, options: &PublishOptions) -> Result<()> {
+    let paths = DestinationPaths::of(dest, options.into)?;
+    let lock = match lock_and_recover(op, &paths, options).await {
+        Err(error) if !matches!(error.kind, Kind::Denied | Kind::NoSpace) => return Err(error),
+        lock => lock,
+    };
+    let (replace, unfinished) = (options.replace, op.defer_finish());
+    let empty = move || {
+        let _unfinished = unfinished;
+        let must_clear = check(&paths, replace)?;
+        let is_empty = || paths.dest.is_dir() && paths.is_occupied().is_ok_and(|it| !it);
+        match lock {
+            Ok(Some(lock)) => make_empty(&paths, &lock, must_clear),
+            _ if is_empty() => Ok(()),
+            Ok(None) => Err(paths.foreign()),
+            Err(error) => Err(error),
+        }
+    };
+    op.disk().run(empty).await
+}
+
+/// Fails as [`leave_empty`] would, and writes nothing.
+pub async fn preview_empty(op: &Operation, dest: &Path, options: &PublishOptions) -> Result<()> {
+    let (paths, replace) = (DestinationPaths::of(dest, options.into)?, options.replace);
+    let preview = move || match check(&paths, replace)? {
+        false if paths.dest.is_dir() => Ok(()),
+        must_clear => paths.check_writable(must_clear),
+    };
+    op.disk().run(preview).await
+}
+
+/// Whether there is something to remove. Fails if that is not allowed.
+fn check(paths: &DestinationPaths, replace: bool) -> Result<bool> {
+    let holds = match occupant(paths)? {
+        Occupant::Nothing => return Ok(false),
+        Occupant::Foreign => return Err(paths.foreign()),
+        Occupant::WrittenAfterMiss => judge::WRITTEN_AFTER_MISS.into(),
+        Occupant::Published(receipt) => {
+            if paths.is_into {
+                into::check_only_holds(paths, Some(&receipt.record.manifest))?;
+            }
+            judge::describe(&receipt, None)
+        }
+    };
+    if replace { Ok(true) } else { Err(judge::in_use(paths, &holds)) }
+}
+
+fn make_empty(paths: &DestinationPaths, lock: &Lock, must_clear: bool) -> Result<()> {
+    let dest = &paths.dest;
+    if paths.is_into {
+        return into::withdraw(paths, must_clear);
+    }
+    if must_clear {
+        swap::warn_of_mounts(dest);
+        fs::rename(dest, &lock.staging).at("empty", dest)?;
+    }
+    if !dest.is_dir() {
+        modes::make_top(dest).at("create", dest)?;
+    }
+    remove_tree(&lock.staging).at("remove", &lock.staging)?;
+    receipt::note_miss(paths, lock).at("write", &paths.sidecar(Sidecar::Receipt))
+}
