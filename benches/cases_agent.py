@@ -5,6 +5,7 @@ import re
 import subprocess
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
@@ -18,6 +19,7 @@ from measure import Bench, Command, Failure, loopback_bytes, remove
 from results import MB, MIB, Figure, Result
 
 WARM_MOUNTS = 100
+BESIDE_EVERY_SECONDS = 0.5
 START_SECONDS = 60
 # In a mount namespace of its own, so that its mounts end with it.
 PRIVATE_RUN = 'mount -t tmpfs none /run && mkdir -p /run/kubelet/pods && exec "$@"'
@@ -49,7 +51,7 @@ class Agent:
         entries = [field(1, key.encode()) + field(2, it.encode()) for key, it in context.items()]
         read_only = bytes([6 << 3, 1])
         message = field(4, target.encode()) + read_only + b"".join(field(8, it) for it in entries)
-        request = self.bench.scratch / "request"
+        request = self.log.with_name(f"{pod}.request")
         request.write_bytes(b"\0" + len(message).to_bytes(4, "big") + message)
         socket = self.inside("/run/kubelet/plugins/csi.onggi.io/csi.sock")
         headers = ["-H", "content-type: application/grpc", "-H", "grpc-timeout: 1H"]
@@ -105,13 +107,23 @@ def at_size(bench: Bench, confined: Command, gigabytes: float) -> list[Figure]:
     size, tree = f"{gigabytes:g} GB", trees.large(bench.corpus, bench.scratch / "a", gigabytes)
     digest = json.loads(bench.run(tools.push(bench, tree.folder, "large/a")))["manifest"]
     remove(tree.folder)
+    tiny = trees.small_files(bench.corpus, bench.scratch / "tiny", 1).folder
+    other = json.loads(bench.run(tools.push(bench, tiny, "tiny")))["manifest"]
+    remove(tiny)
     bench.settle()
-    with running(bench, confined) as node:
-        files, cold = node.mount("cold", digest)
+    with ThreadPoolExecutor() as pool, running(bench, confined) as node:
+        node.mount("other", other)
+        download, beside = pool.submit(node.mount, "cold", digest), list[float]()
+        while not beside or not download.done():
+            time.sleep(BESIDE_EVERY_SECONDS)
+            beside.append(1000 * node.mount(f"beside-{len(beside)}", other)[1])
+        files, cold = download.result()
         peak, wire = node.peak_rss(), loopback_bytes()
         bench.settle()
         warm = [node.mount(f"warm-{number}", digest) for number in range(WARM_MOUNTS)]
         wire = loopback_bytes() - wire
+        if wire > MB:
+            raise Failure(f"warm mounts moved {wire} bytes")
         tree.check(files)
         if len({(mount / "graph.bin").stat().st_ino for mount, _ in [(files, 0), *warm]}) != 1:
             raise Failure("the mounts do not share one inode")
@@ -128,6 +140,12 @@ def at_size(bench: Bench, confined: Command, gigabytes: float) -> list[Figure]:
             median(times),
             "ms",
             note=f"slowest of {WARM_MOUNTS}: {max(times):.1f} ms; {wire / MB:.2f} MB on the wire",
+        ),
+        Figure(
+            f"Agent: such a mount while {size} is downloading",
+            median(beside),
+            "ms",
+            note=f"slowest of {len(beside)}: {max(beside):.1f} ms",
         ),
     ]
 

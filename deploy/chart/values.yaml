@@ -10,7 +10,8 @@ imagePullSecrets: []
 store: ""
 
 credentials:
-  # A Secret with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. It only has to read the store.
+  # A Secret with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. It reads the store, and writes
+  # leases/, without which the collector may take what is being fetched or what a set names.
   existingSecret: ""
   # For a public bucket.
   anonymous: false

@@ -26,6 +26,7 @@ def check_refusals(digest: str) -> None:
         "pattern": volume(candidates="access/*", request=request),
         "everything": volume(candidates="*", request=request),
         "digest": volume(candidates=digest),
+        "short-digest": volume(candidates=digest[:19]),
         "claimed-namespace": volume(candidates="access/unannounced", **claimed),
     }
     cluster.create(*(pod(title, "node1", source) for title, source in refused.items()))
@@ -46,7 +47,11 @@ def access(fleet: Fleet) -> None:
     # As root, and with neither the volume nor its mount marked read-only.
     root = pod("root", "node1", {"csi": {**source["csi"], "readOnly": False}}, securityContext={})
     root["spec"]["securityContext"] = {"runAsUser": 0}
-    start(root)
+    # The kubelet resolves a subPath on the node.
+    linked = [{"name": "model", "mountPath": "/model", "subPath": "tokenizer/top"}]
+    start(root, pod("linked", "node1", source, volumeMounts=linked))
+    listing = kubectl("exec linked -- ls /model").split()
+    check(listing == ["model.bin", "tokenizer"], "a subPath through a link stays inside", listing)
     for command in ("touch new", "rm model.bin", "chmod 666 model.bin", "echo >> model.bin"):
         done = cluster.attempt("kubectl", "exec", "root", "--", "sh", "-c", f"cd /model; {command}")
         check("Read-only" in done.stderr, f"root cannot {command}", done)

@@ -13,6 +13,8 @@ use crate::text::escaped;
 /// The kubelet's own entries, which it sets over any attribute of the same name.
 const KUBELET_PREFIX: &str = "csi.storage.k8s.io/";
 const MAX_VALUE_BYTES: usize = MAX_PROFILE_BYTES;
+/// Patterns are kept with their tree, long after the pod has gone.
+const MAX_INCLUDE_BYTES: usize = 4 << 10;
 const MAX_CANDIDATES: usize = 256;
 
 const CANDIDATES: &str = "candidates";
@@ -62,6 +64,8 @@ impl Attributes {
         for (name, value) in context.iter().filter(|(name, _)| !name.starts_with(KUBELET_PREFIX)) {
             if !NAMES.contains(&name.as_str()) {
                 return Err(unknown(name));
+            } else if name == INCLUDE && value.len() > MAX_INCLUDE_BYTES {
+                return Err(faulty(name, "is larger than 4 KiB", "use wildcards, or name folders"));
             } else if value.len() > MAX_VALUE_BYTES {
                 return Err(faulty(name, "is larger than 64 KiB", "shorten it"));
             } else if !value.trim().is_empty() {

@@ -28,6 +28,7 @@ use self::metrics::AgentMetrics;
 use self::publish::PendingMounts;
 use self::sets::Sets;
 use self::volumes::Volumes;
+use self::warm::WarmTrees;
 use crate::fetch::Sources;
 use crate::kubernetes::access::Access;
 use crate::node::trees::SharedTrees;
@@ -45,6 +46,7 @@ struct Agent {
     volumes: Volumes,
     pending: PendingMounts,
     sets: Arc<Sets>,
+    warm: WarmTrees,
     metrics: AgentMetrics,
     /// The kubelet has accepted the driver.
     is_registered: AtomicBool,

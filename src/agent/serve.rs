@@ -15,6 +15,7 @@ use super::metrics::{self, AgentMetrics};
 use super::sets::Sets;
 use super::socket::SocketFile;
 use super::volumes::Volumes;
+use super::warm::WarmTrees;
 use super::{Agent, csi, event, inventory};
 use crate::error::{Error, IoContext, Kind, Result};
 use crate::fetch::Sources;
@@ -133,7 +134,8 @@ fn open(
     let cache = Cache::open_with(&runtime, &cache_dir, limits)?;
     let sources = Sources { cache: Some(cache.clone()), ..options.sources };
     let metrics = AgentMetrics::new();
-    let tree_options = TreeOptions { dir: dir.into(), run_dir, min_free, max_idle };
+    let tree_options =
+        TreeOptions { dir: dir.into(), run_dir, min_free, cache_max: limits.max, max_idle };
     let tree_work = metrics.tree_work.clone();
     let trees =
         SharedTrees::open(&runtime, sources.clone(), cache.clone(), tree_options, tree_work)?;
@@ -142,6 +144,7 @@ fn open(
         volumes: Volumes::open(dir, &trees)?,
         pending: Default::default(),
         sets: Sets::new(client.clone(), &node_name),
+        warm: WarmTrees::open(dir, &trees),
         is_registered: false.into(),
         runtime,
         node_name,
@@ -162,7 +165,7 @@ async fn upkeep(agent: Arc<Agent>) {
             let trees = agent.trees.statuses().into_iter().flat_map(|tree| tree.artifacts);
             let volumes = agent.volumes.all().into_iter().map(|volume| volume.artifact);
             agent.admission.prune(&trees.chain(volumes).map(|spec| spec.manifest).collect());
-            agent.forget_removed_pods().and(agent.trees.upkeep())
+            agent.forget_removed_pods().and(agent.warm.save()).and(agent.trees.upkeep())
         };
         if let Err(error) = agent.on_disk(tidy).await {
             tracing::warn!("{}", event::message(&error));

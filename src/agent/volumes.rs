@@ -50,7 +50,7 @@ impl Volumes {
             if path.extension().is_some_and(|extension| extension == "new") {
                 fs::remove_file(&path).at("remove", &path)?;
             } else if let Some(volume) = json_file::read::<PodVolume>(&path) {
-                let tree = trees.retain(volume.tree);
+                let tree = trees.retain(volume.tree, Some(&volume.artifact));
                 by_target.insert(volume.target.clone(), (volume, tree));
             }
         }

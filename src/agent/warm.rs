@@ -1,6 +1,12 @@
 //! The node's trees, as ArtifactSets use them.
 
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
 use async_trait::async_trait;
+use parking_lot::Mutex;
 
 use super::sets::{SetTrees, SetVolume};
 use super::volumes::PodVolume;
@@ -8,7 +14,52 @@ use super::{Agent, event};
 use crate::digest::Digest;
 use crate::error::{Error, Result};
 use crate::fetch::Fetcher;
-use crate::node::trees::TreeSpec;
+use crate::node::trees::{SharedTrees, TreeHold, TreeId, TreeSpec, json_file};
+
+/// Time for a new agent to read its orders from the API server, and take its own holds.
+const INHERITED_FOR: Duration = Duration::from_secs(120);
+
+/// The trees that sets keep warm. They are listed on the disk, or a restart would find them idle.
+pub struct WarmTrees {
+    path: PathBuf,
+    opened: Instant,
+    inherited: Mutex<Vec<TreeHold>>,
+    held: Mutex<Vec<Weak<TreeHold>>>,
+    listed: Mutex<BTreeSet<TreeId>>,
+}
+
+impl WarmTrees {
+    pub fn open(dir: &Path, trees: &SharedTrees) -> Self {
+        let path = dir.join("warm.json");
+        let listed: BTreeSet<TreeId> = json_file::read(&path).unwrap_or_default();
+        Self {
+            path,
+            opened: Instant::now(),
+            inherited: Mutex::new(listed.iter().map(|&id| trees.retain(id, None)).collect()),
+            held: Mutex::default(),
+            listed: Mutex::new(listed),
+        }
+    }
+
+    fn track(&self, tree: TreeHold) -> Arc<TreeHold> {
+        let tree = Arc::new(tree);
+        self.held.lock().push(Arc::downgrade(&tree));
+        tree
+    }
+
+    /// Brings the list up to date. It blocks.
+    pub fn save(&self) -> Result<()> {
+        self.inherited.lock().retain(|_| self.opened.elapsed() < INHERITED_FOR);
+        let mut warm: BTreeSet<_> = self.inherited.lock().iter().map(TreeHold::id).collect();
+        self.held.lock().retain(|tree| tree.upgrade().map(|it| warm.insert(it.id())).is_some());
+        let mut listed = self.listed.lock();
+        if *listed != warm {
+            json_file::write(&self.path, &warm)?;
+            *listed = warm;
+        }
+        Ok(())
+    }
+}
 
 #[async_trait]
 impl SetTrees for Agent {
@@ -20,14 +71,14 @@ impl SetTrees for Agent {
             self.trees.hold(&TreeSpec { manifest, include: include.to_vec() }).await
         };
         match hold.await {
-            Ok(tree) => Ok(Box::new(tree)),
+            Ok(tree) => Ok(Box::new(self.warm.track(tree))),
             // It ends up in the set's status, which has the same readers as a pod's event.
             Err(error) => Err(Error::new(error.kind, event::message(&error))),
         }
     }
 
     async fn has(&self, manifest: Digest) -> bool {
-        self.trees.has(&TreeSpec { manifest, include: Vec::new() })
+        self.trees.is_ready(&TreeSpec { manifest, include: Vec::new() })
     }
 
     fn volumes(&self) -> Vec<SetVolume> {

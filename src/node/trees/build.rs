@@ -98,7 +98,9 @@ impl SharedTrees {
         }
 
         op.progress().begin("waiting for another download of", manifest.logical_bytes());
-        let _large_files = self.file_locks.lock(&manifest).await;
+        let wanted = manifest.clone();
+        let lacking = self.on_disk(move |trees| trees.large_files_lacking(&wanted)).await;
+        let _large_files = self.file_locks.lock(lacking).await;
         let staged = self.stage(op, manifest).await?;
         let tree = staged.clone();
         let missing = Arc::new(op.disk().run(move || tree.missing_files()).await);
@@ -163,10 +165,13 @@ impl SharedTrees {
             let part = chosen.narrow(&whole);
             // What this tree needs of the cache is evicted last.
             part.recipe.streams.iter().for_each(|stream| trees.cache.touch(stream.id));
-            let room = trees.reserve(files.iter().map(|it| Space::of_file(it.id.size)).sum())?;
+            let (base_id, base) = trees.best_base(&part).unzip();
+            let needed = files.iter().map(|file| Space::of_file(file.id.size)).sum();
+            let room = trees.reserve(needed, base_id)?;
+            let base = base.filter(|base| base.tree.dir.exists());
             let writer =
                 TreeWriter::new(tree.clone(), &tree.files, &part.manifest, &trees.runtime, true);
-            Ok::<_, Error>((Arc::new(writer.with_reservation(room)), trees.best_base(&part), part))
+            Ok::<_, Error>((Arc::new(writer.with_reservation(room)), base, part))
         };
         let (writer, base, part) = self.on_disk(prepare).await?;
         let spans = missing

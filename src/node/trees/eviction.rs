@@ -56,27 +56,35 @@ impl SharedTrees {
 
     /// Makes room for a tree's new files, or fails without evicting anything.
     ///
-    /// A tree that is needed may take half of the floor. Other files often keep a node's disk near the
-    /// floor, and that must not stop every mount; but filling it would have the kubelet evict pods.
-    pub(super) fn reserve(&self, needed: Space) -> Result<Option<Reservation>> {
+    /// A tree that is needed may take a fifth of the floor. Other files often keep a node's disk near
+    /// the floor, and that must not stop every mount; but the default of 20 % has to stay above the
+    /// 15 % at which the kubelet evicts pods. `base` goes last, and only for the tree itself.
+    pub(super) fn reserve(
+        &self,
+        needed: Space,
+        base: Option<TreeId>,
+    ) -> Result<Option<Reservation>> {
         let _making_room = self.making_room.lock();
         // The tree's frames should fit as well, or peers would each read them from the store.
-        let with_frames = needed + Space { inodes: 0, ..needed };
+        let frame_bytes = needed.bytes.min(self.cache_max.unwrap_or(u64::MAX));
+        let with_frames = needed + Space { bytes: frame_bytes, inodes: 0 };
         if !self.cache.shortfall(with_frames).is_empty() {
             let cached = self.cache.status();
             let frames = Space {
                 bytes: cached.bytes.saturating_sub(cached.pinned_bytes),
                 inodes: cached.frames,
             };
-            let idle = self.idle_trees()?;
+            let mut idle = self.idle_trees()?;
+            idle.sort_by_key(|&(_, id)| Some(id) == base);
             let floor = self.min_free.of(self.volume()?.total);
-            let leeway = Space { bytes: floor.bytes / 2, inodes: floor.inodes / 2 };
+            let leeway = Space { bytes: floor.bytes / 5, inodes: floor.inodes / 5 };
             let lacking = self.cache.shortfall(needed) - leeway - frames - self.space_of(&idle);
             if !lacking.is_empty() {
                 return Err(no_room(needed, lacking));
             }
             for (_, id) in idle {
-                if !frames.covers(self.cache.shortfall(with_frames)) {
+                let wanted = if Some(id) == base { needed } else { with_frames };
+                if !frames.covers(self.cache.shortfall(wanted)) {
                     self.evict(id, "space")?;
                 }
             }

@@ -24,7 +24,7 @@ pub const NOTE: &str = "tree.json";
 
 const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 /// Any pod can add one, by spelling its patterns anew.
-const MOST_SPECS_NOTED: usize = 256;
+const MOST_SUBSETS_NOTED: usize = 16;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct TreeNote {
@@ -38,7 +38,12 @@ impl TreeNote {
     pub fn add(&mut self, spec: TreeSpec) {
         self.artifacts.retain(|known| *known != spec);
         self.artifacts.push(spec);
-        self.artifacts.drain(..self.artifacts.len().saturating_sub(MOST_SPECS_NOTED));
+        let is_subset = |spec: &TreeSpec| !spec.include.is_empty();
+        if self.artifacts.iter().filter(|spec| is_subset(spec)).count() > MOST_SUBSETS_NOTED
+            && let Some(oldest) = self.artifacts.iter().position(is_subset)
+        {
+            self.artifacts.remove(oldest);
+        }
     }
 }
 

@@ -56,6 +56,7 @@ pub struct TreeOptions {
     /// A folder that a boot empties.
     pub run_dir: PathBuf,
     pub min_free: MinFree,
+    pub cache_max: Option<u64>,
     pub max_idle: Duration,
 }
 
@@ -66,6 +67,7 @@ pub struct SharedTrees {
     layout: TreeLayout,
     view: ReadOnlyView,
     min_free: MinFree,
+    cache_max: Option<u64>,
     max_idle: Duration,
     metrics: TreeMetrics,
     catalog: Catalog,
@@ -112,6 +114,7 @@ impl SharedTrees {
             layout,
             view,
             min_free: options.min_free,
+            cache_max: options.cache_max,
             max_idle: options.max_idle,
             metrics,
             catalog,
@@ -147,8 +150,14 @@ impl SharedTrees {
         Ok(hold)
     }
 
-    /// Keeps a tree from eviction without making it ready, for a volume that will be published again.
-    pub fn retain(&self, id: TreeId) -> TreeHold {
+    /// Keeps a tree from eviction without making it ready, for what an earlier process held.
+    /// `known_as` will be found to be this tree without its manifest.
+    pub fn retain(&self, id: TreeId, known_as: Option<&TreeSpec>) -> TreeHold {
+        self.catalog.update(id, |entry| {
+            if let (Some(note), Some(spec)) = (&mut entry.note, known_as) {
+                note.add(spec.clone());
+            }
+        });
         self.catalog.hold(id)
     }
 
@@ -157,8 +166,9 @@ impl SharedTrees {
         self.view.mount_tree(tree.id(), target, is_read_only)
     }
 
-    pub fn has(&self, spec: &TreeSpec) -> bool {
-        self.catalog.find(spec).is_some()
+    /// Whether it could be mounted at once.
+    pub fn is_ready(&self, spec: &TreeSpec) -> bool {
+        self.catalog.find(spec).is_some_and(|id| self.catalog.update(id, |entry| entry.is_verified))
     }
 
     pub fn statuses(&self) -> Vec<TreeStatus> {

@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use tokio::sync::OwnedMutexGuard;
 
-use super::SharedTrees;
+use super::{SharedTrees, TreeId};
 use crate::diff;
 use crate::digest::FileHash;
 use crate::fetch::Base;
@@ -46,10 +46,8 @@ pub fn file_ids(manifest: &Manifest) -> impl Iterator<Item = (&str, FileId)> {
 pub struct FileLocks(Mutex<HashMap<FileId, Weak<tokio::sync::Mutex<()>>>>);
 
 impl FileLocks {
-    pub async fn lock(&self, manifest: &Manifest) -> Vec<OwnedMutexGuard<()>> {
-        // In sorted order, which rules out deadlock.
-        let ids = file_ids(manifest).map(|(_, id)| id);
-        let large: BTreeSet<_> = ids.filter(|id| id.size >= WORTH_WAITING_BYTES).collect();
+    /// In sorted order, which rules out deadlock.
+    pub async fn lock(&self, large: BTreeSet<FileId>) -> Vec<OwnedMutexGuard<()>> {
         self.0.lock().retain(|_, lock| lock.strong_count() > 0);
         let mut guards = Vec::new();
         for id in large {
@@ -67,6 +65,14 @@ impl FileLocks {
 }
 
 impl SharedTrees {
+    /// The files of `manifest` that are worth waiting for and in no verified tree. It blocks.
+    pub(super) fn large_files_lacking(&self, manifest: &Manifest) -> BTreeSet<FileId> {
+        let large =
+            || file_ids(manifest).map(|it| it.1).filter(|id| id.size >= WORTH_WAITING_BYTES);
+        let donors = self.donors(large().collect());
+        large().filter(|id| !donors.get(id).is_some_and(|donor| donor.is_verified)).collect()
+    }
+
     /// Where the node has each of the `wanted` files, in a verified tree if possible. It blocks.
     pub(super) fn donors(&self, mut wanted: HashSet<FileId>) -> HashMap<FileId, Donor> {
         let mut trees = self.catalog.stored(|id, entry| Some((entry.is_verified, id)));
@@ -83,7 +89,7 @@ impl SharedTrees {
 
     /// The stored tree that shares the most streams with `wanted`. It may be damaged or evicted while
     /// it is read, since a fetch checks all that it takes from a base. It blocks.
-    pub(super) fn best_base(&self, wanted: &Record) -> Option<Base> {
+    pub(super) fn best_base(&self, wanted: &Record) -> Option<(TreeId, Base)> {
         let streams = wanted.recipe.stream_places();
         let built = self.catalog.stored(|id, it| Some((id, it.note.as_ref()?.built_from.clone()?)));
         let sharing = built.into_iter().filter_map(|(id, spec)| {
@@ -91,9 +97,9 @@ impl SharedTrees {
             let record = spec.subset_of(&whole.manifest).ok()?.narrow(&whole);
             let own = record.recipe.streams.iter();
             let shared = own.filter(|stream| streams.contains_key(&stream.id)).count();
-            (shared > 0).then(|| (shared, Published { dir: self.layout.files(id), record }))
+            (shared > 0).then(|| (shared, id, Published { dir: self.layout.files(id), record }))
         });
-        let (_, tree) = sharing.max_by_key(|(shared, _)| *shared)?;
-        Some(Base { plan: Arc::new(diff::plan(&tree.record, wanted)), tree })
+        let (_, id, tree) = sharing.max_by_key(|(shared, ..)| *shared)?;
+        Some((id, Base { plan: Arc::new(diff::plan(&tree.record, wanted)), tree }))
     }
 }

@@ -145,6 +145,7 @@ fn odd_attributes_are_refused_by_name_before_the_store_is_asked() {
             ("fromNodeLabels", "firmware=a", "add `request`"),
             ("allowPadding", "yes", "`allowPadding` is malformed"),
             ("prefer", "best", "write digest, order or newest"),
+            ("include", &"a ".repeat(3000), "`include` is larger than 4 KiB"),
             ("include", "[z-a]", "include: "),
             ("artifactSet", "llama", "`candidates` cannot go with `artifactSet`"),
         ] {

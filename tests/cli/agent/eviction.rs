@@ -7,7 +7,7 @@ use tonic::Code;
 
 use super::kubelet::{KUBELET_DIR, Publish, target_of};
 use super::node::{MIB, Node, on_node, publish, refusal, unpublish};
-use crate::support::{size_of_tree, wait_until};
+use crate::support::{Request, random, size_of_tree, wait_until};
 
 fn start_on_disk(node: &mut Node, options: &str) {
     node.mkdir("state", 0o755);
@@ -78,12 +78,12 @@ fn with_no_room_the_event_says_so_and_nothing_is_evicted_in_vain() {
 
 #[test]
 #[ignore = "needs root"]
-fn a_needed_tree_may_take_half_of_the_floor() {
+fn a_needed_tree_may_take_a_fifth_of_the_floor() {
     on_node(|node| {
         node.push("small", 1, 2 * MIB);
         node.push("next", 2, 2 * MIB);
         start_on_disk(node, "size=40m");
-        node.write("state/images", vec![1; 33 * MIB]);
+        node.write("state/images", vec![1; 31 * MIB]);
         publish(Publish::new("small", "prod/small"));
         refusal(Code::ResourceExhausted, Publish::new("next", "prod/next"));
     });
@@ -130,5 +130,42 @@ fn a_tree_is_evicted_by_age_only_when_no_mount_and_no_pod_is_left() {
         assert_eq!(node.held(), sorted(&[&digests[1], &digests[2]]));
         assert_eq!(node.read("kept/leaked/name.txt"), b"leaked");
         assert_eq!(node.inventory()["volumes"], serde_json::json!([]));
+    });
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_tree_that_a_variant_is_built_from_is_not_evicted_for_its_frames() {
+    on_node(|node| {
+        let old = node.push("a", 1, 10 * MIB);
+        node.write("b/model.bin", [random(2, 5000), node.read("a/model.bin")].concat());
+        node.run("push --ref prod/b b").ok();
+        start_on_disk(node, "size=30m");
+        publish(Publish::new("a", "prod/a"));
+        unpublish("a");
+        node.proxy.reset();
+        publish(Publish::new("b", "prod/b"));
+        node.assert_has("b", "b");
+        assert!(node.held().contains(&old));
+        assert!(node.proxy.bytes_down(Request::is_pack_read) < 2 * MIB as u64);
+    });
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_restart_keeps_the_trees_that_sets_kept_warm() {
+    on_node(|node| {
+        let digests = [node.push("warm", 1, MIB), node.push("idle", 2, MIB)];
+        node.start();
+        publish(Publish::new("warm", "prod/warm"));
+        let warm = node.inventory()["trees"][0]["id"].clone();
+        publish(Publish::new("idle", "prod/idle"));
+        ["warm", "idle"].into_iter().for_each(unpublish);
+        node.kill();
+        node.write("state/v1/warm.json", format!("[{warm}]"));
+        node.flags += " --max-idle 0s";
+        node.start();
+        wait_until("the idle tree is evicted", || !node.held().contains(&digests[1]));
+        assert_eq!(node.held(), digests[..1]);
     });
 }

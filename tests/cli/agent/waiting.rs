@@ -84,3 +84,20 @@ fn a_failure_is_not_remembered() {
         node.assert_has("p", "a");
     });
 }
+
+#[test]
+#[ignore = "needs root"]
+fn a_large_file_that_the_node_has_does_not_wait_for_a_download_that_shares_it() {
+    on_node(|node| {
+        node.push("a", 1, 33 * MIB);
+        node.write("a/graph.bin", "not on the node");
+        node.run("push --ref prod/slow a").ok();
+        node.start();
+        publish(Publish::new("a", "prod/a"));
+        let gate = node.proxy.hold(Request::is_pack_read);
+        publish_within(SHORT_DEADLINE, Publish::new("slow", "prod/slow")).unwrap_err();
+        gate.wait();
+        publish(Publish::new("part", "prod/a").with("include", "model.bin"));
+        assert_eq!(mounts_at(KUBELET_DIR).len(), 2);
+    });
+}
