@@ -85,23 +85,26 @@ fn a_seed_replays_call_for_call() {
     }
 }
 
-fn finds_a_loss_without(step: Step, theme: Theme) {
+/// The search starts at the seed that last showed the loss. A change to the order of calls only makes
+/// it longer.
+fn finds_a_loss_without(step: Step, theme: Theme, likely_seed: u64) {
     let simulation = Simulation::new();
     let loss = |seed| match simulation.play(seed, Some(step)).verdict {
         Err(Violation::Loss(what)) => Some((seed, what)),
         _ => None,
     };
-    let found = SEARCHED_SEEDS.filter(|&seed| theme_of(seed) == theme).find_map(loss);
+    let seeds = [likely_seed].into_iter().chain(SEARCHED_SEEDS);
+    let found = seeds.filter(|&seed| theme_of(seed) == theme).find_map(loss);
     let (seed, what) = found.expect("no schedule needs this step");
     println!("without {step:?}, seed {seed}: {what}");
     simulation.play(seed, None).verdict.expect("the step prevents this loss");
 }
 
 macro_rules! omissions {
-    ($($test:ident: $step:ident in $theme:ident,)+) => {
+    ($($test:ident: $step:ident in $theme:ident from $seed:literal,)+) => {
         $(#[test]
         fn $test() {
-            finds_a_loss_without(Step::$step, Theme::$theme);
+            finds_a_loss_without(Step::$step, Theme::$theme, $seed);
         })+
 
         /// Does not compile while a step has no test.
@@ -115,30 +118,30 @@ mod loses_without {
     use super::*;
 
     omissions! {
-        reading_marks_before_the_seal: ReadMarksBeforeSeal in Reuse,
-        confirming_keys_before_the_seal: ConfirmKeysBeforeSeal in Reuse,
-        reading_marks_after_the_seal: ReadMarksAfterSeal in Sealing,
-        confirming_the_entry: ConfirmEntryAfterSeal in Sealing,
-        signing_before_the_seal: SignBeforeSeal in Signing,
-        rewriting_marked_signatures: RewriteMarkedSignatures in Signing,
-        reading_signatures_first: ReadSignaturesFirst in Signing,
-        relying_only_on_settled_versions: RelyOnlyOnSettledVersions in Releasing,
-        taking_a_lease: TakeLease in Reading,
-        listing_records_again: ListRecordsAgain in Reading,
-        marking_an_unsealed_entry: MarkUnsealedEntry in Sealing,
-        looking_for_the_seal_again: LookForSealAfterMarking in Sealing,
-        marking_data: MarkData in Reuse,
-        looking_again_after_marking: LookAfterMarkingData in Reuse,
-        unsealed_entries_as_roots: RootUnsealedEntries in Reuse,
-        firm_versions: SupersedeOnlyByFirmVersions in Sealing,
-        an_unmarked_keeper: KeepAnUnmarkedRecord in Duplicate,
-        a_whole_keeper: KeepAWholeRecord in Reuse,
-        deleting_signatures_last: DeleteSignaturesLast in Signing,
-        counting_only_firm_versions: CountOnlyFirmVersions in Releasing,
-        heeding_leases: HeedLeases in Reading,
-        allowing_for_late_seals: AllowForLateSeals in Reading,
-        holding_deleted_entries: HoldDeletedEntriesForReaders in Sealing,
-        keeping_its_mark: KeepMarkUntilKeysAreAbsent in Reuse,
-        leaving_others_marks: LeaveOthersMarks in Reuse,
+        reading_marks_before_the_seal: ReadMarksBeforeSeal in Reuse from 36,
+        confirming_keys_before_the_seal: ConfirmKeysBeforeSeal in Reuse from 92,
+        reading_marks_after_the_seal: ReadMarksAfterSeal in Sealing from 10,
+        confirming_the_entry: ConfirmEntryAfterSeal in Sealing from 129,
+        signing_before_the_seal: SignBeforeSeal in Signing from 61,
+        rewriting_marked_signatures: RewriteMarkedSignatures in Signing from 383,
+        reading_signatures_first: ReadSignaturesFirst in Signing from 2434,
+        relying_only_on_settled_versions: RelyOnlyOnSettledVersions in Releasing from 1147,
+        taking_a_lease: TakeLease in Reading from 109,
+        listing_records_again: ListRecordsAgain in Reading from 2923,
+        marking_an_unsealed_entry: MarkUnsealedEntry in Sealing from 115,
+        looking_for_the_seal_again: LookForSealAfterMarking in Sealing from 66,
+        marking_data: MarkData in Reuse from 36,
+        looking_again_after_marking: LookAfterMarkingData in Reuse from 71,
+        unsealed_entries_as_roots: RootUnsealedEntries in Reuse from 71,
+        firm_versions: SupersedeOnlyByFirmVersions in Sealing from 10,
+        an_unmarked_keeper: KeepAnUnmarkedRecord in Duplicate from 219,
+        a_whole_keeper: KeepAWholeRecord in Reuse from 19475,
+        deleting_signatures_last: DeleteSignaturesLast in Signing from 19,
+        counting_only_firm_versions: CountOnlyFirmVersions in Releasing from 4192,
+        heeding_leases: HeedLeases in Reading from 109,
+        allowing_for_late_seals: AllowForLateSeals in Reading from 1432,
+        holding_deleted_entries: HoldDeletedEntriesForReaders in Sealing from 14409,
+        keeping_its_mark: KeepMarkUntilKeysAreAbsent in Reuse from 36,
+        leaving_others_marks: LeaveOthersMarks in Reuse from 1030,
     }
 }

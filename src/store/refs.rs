@@ -1,6 +1,6 @@
 //! Reading refs. Each is an append-only list of versions, of which the highest visible one counts.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use super::{Listed, Marks, Step, Store};
@@ -175,15 +175,6 @@ impl Store {
         };
         let found = self.each(histories, named).await?;
         Ok(found.into_iter().flatten().filter(|(name, _)| pattern.matches(name)).collect())
-    }
-
-    /// The digests that refs which match any of `patterns` name, or named in a version that gc has
-    /// not yet deleted. It costs one listing for each pattern.
-    pub async fn digests_ever_named(&self, patterns: &[Pattern]) -> Result<BTreeSet<Digest>> {
-        let find = |pattern: Pattern| async move { self.find_histories(&pattern, |_| true).await };
-        let found = self.each(patterns.to_vec(), find).await?;
-        let versions = found.iter().flat_map(BTreeMap::values).flat_map(History::visible);
-        Ok(versions.filter_map(|version| version.id.target).collect())
     }
 
     /// The name of a ref. A long one is read from any of its objects that is intact.

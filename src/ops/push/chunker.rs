@@ -34,7 +34,7 @@ const SLICE_BYTES: usize = 256 << 10;
 const MAX_FILES_IN_BLOCK: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Content {
+pub enum ChunkContent {
     Zeros,
     Data(Checksum),
 }
@@ -44,7 +44,7 @@ struct ChunkCut {
     /// From the start of the span.
     start: u32,
     len: u32,
-    content: Content,
+    content: ChunkContent,
 }
 
 /// One span of a file, and the chunks that start in it.
@@ -69,7 +69,7 @@ impl Block {
     pub fn chunks<'a>(
         &'a self,
         part: &'a FileSpan,
-    ) -> impl Iterator<Item = (u64, Content, &'a [u8])> {
+    ) -> impl Iterator<Item = (u64, ChunkContent, &'a [u8])> {
         let bytes = &self.buffer[part.bytes.clone()];
         part.cuts.iter().map(move |cut| {
             let offset = part.span as u64 * SPAN_BYTES + u64::from(cut.start);
@@ -191,7 +191,7 @@ fn cut_chunks(bytes: &[u8], starts: Range<usize>, cuts: &mut Vec<ChunkCut>) -> u
         cuts.push(ChunkCut {
             start,
             len: chunk.len() as u32,
-            content: fingerprint.map_or(Content::Zeros, Content::Data),
+            content: fingerprint.map_or(ChunkContent::Zeros, ChunkContent::Data),
         });
         start += chunk.len() as u32;
     }
@@ -282,6 +282,6 @@ mod tests {
             found.extend(chunks.map(|(offset, content, bytes)| (offset, content, bytes.len())));
         }
         assert_eq!(found, expected);
-        assert!(found.iter().any(|chunk| chunk.1 == Content::Zeros));
+        assert!(found.iter().any(|chunk| chunk.1 == ChunkContent::Zeros));
     }
 }

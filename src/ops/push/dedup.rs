@@ -7,10 +7,10 @@ use std::time::Duration;
 use futures::StreamExt;
 use tokio::time::Instant;
 
-use super::chunker::{Block, Content};
-use super::index::{Index, IndexedPack};
+use super::chunker::{Block, ChunkContent};
+use super::index::{HookIndex, IndexedPack};
 use super::repair;
-use super::tables::{BYTES_PER_CHUNK, ChunkTables, Table};
+use super::tables::{BYTES_PER_CHUNK, ChunkTable, ChunkTables};
 use crate::digest::StreamId;
 use crate::error::{Kind, Result};
 use crate::format::index::{IndexEntry, PackOrigin};
@@ -53,7 +53,7 @@ pub struct DedupIndex {
     store: Arc<Store>,
     reuse_check: ReuseCheck,
     marks: Marks,
-    index: Index,
+    index: HookIndex,
     indexes_read: BTreeSet<IndexKey>,
     refreshed: Instant,
     /// Packs whose table is in memory, or of no use.
@@ -76,7 +76,7 @@ impl DedupIndex {
             store,
             reuse_check,
             marks: Marks::default(),
-            index: Index::default(),
+            index: HookIndex::default(),
             indexes_read: BTreeSet::new(),
             refreshed: Instant::now(),
             settled: BTreeSet::new(),
@@ -145,7 +145,7 @@ impl DedupIndex {
         }
         let mut hooked = BTreeSet::new();
         for (_, content, bytes) in block.parts.iter().flat_map(|part| block.chunks(part)) {
-            if let Content::Data(fingerprint) = content
+            if let ChunkContent::Data(fingerprint) = content
                 && !self.tables.contains(fingerprint, bytes.len() as u16)
             {
                 let packs = self.index.hooked_by(fingerprint).filter(|n| self.is_loadable(*n));
@@ -200,7 +200,7 @@ impl DedupIndex {
                 if let Some((pack, chunks)) = load.await? {
                     self.make_room();
                     let (stream, pack, indexed) = (id.stream, Some(pack), Some(number));
-                    self.tables.insert(Table { stream, pack, indexed, chunks });
+                    self.tables.insert(ChunkTable { stream, pack, indexed, chunks });
                 }
             }
         }
@@ -242,7 +242,7 @@ impl DedupIndex {
     pub fn add_new(&mut self, stream: StreamId, chunk: Chunk) {
         if !self.own.contains_key(&stream) {
             self.make_room();
-            let table = Table { stream, pack: None, indexed: None, chunks: Vec::new() };
+            let table = ChunkTable { stream, pack: None, indexed: None, chunks: Vec::new() };
             self.own.insert(stream, self.tables.insert(table));
         }
         self.tables.append(self.own[&stream], chunk);

@@ -21,13 +21,13 @@ pub struct IndexedPack {
 
 /// Packs are numbered in the order in which they were added.
 #[derive(Default)]
-pub struct Index {
+pub struct HookIndex {
     packs: Vec<IndexedPack>,
     by_origin: BTreeSet<(PackOrigin, u32)>,
     hooks: BTreeSet<u64>,
 }
 
-impl Index {
+impl HookIndex {
     pub fn memory(&self) -> u64 {
         self.hooks.len() as u64 * BYTES_PER_HOOK + self.packs.len() as u64 * BYTES_PER_PACK
     }

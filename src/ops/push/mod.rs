@@ -13,7 +13,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use self::chunker::{Block, Blocks, Content};
+use self::chunker::{Block, Blocks, ChunkContent};
 use self::dedup::{DedupIndex, ReuseCheck};
 use self::packer::Packer;
 use self::tables::ChunkLocation;
@@ -211,8 +211,8 @@ impl RecipeBuilder {
             }
             for (file_offset, content, bytes) in block.chunks(part) {
                 let extent = match content {
-                    Content::Zeros => Extent::zeros(bytes.len() as u32),
-                    Content::Data(fingerprint) => {
+                    ChunkContent::Zeros => Extent::zeros(bytes.len() as u32),
+                    ChunkContent::Data(fingerprint) => {
                         let len = bytes.len() as u16;
                         let location = match self.dedup.tables.find(fingerprint, len) {
                             Some(location) => location,

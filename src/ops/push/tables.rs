@@ -19,7 +19,7 @@ pub struct ChunkLocation {
     pub pack: Option<PackRef>,
 }
 
-pub struct Table {
+pub struct ChunkTable {
     pub stream: StreamId,
     pub pack: Option<PackRef>,
     /// The pack's number in the index. A table without one cannot be loaded again, so it is never
@@ -35,7 +35,7 @@ struct ChunkHandle {
 }
 
 struct Slot {
-    table: Table,
+    table: ChunkTable,
     last_used: u64,
 }
 
@@ -86,7 +86,7 @@ impl ChunkTables {
     }
 
     /// Adds a table and returns its slot.
-    pub fn insert(&mut self, mut table: Table) -> usize {
+    pub fn insert(&mut self, mut table: ChunkTable) -> usize {
         table.chunks.truncate(MAX_CHUNKS_IN_TABLE);
         let count = table.chunks.len();
         let slot = self.slots.iter().position(Option::is_none).unwrap_or_else(|| {
@@ -117,7 +117,7 @@ impl ChunkTables {
         self.weight += 1;
     }
 
-    pub fn table_mut(&mut self, slot: usize) -> Option<&mut Table> {
+    pub fn table_mut(&mut self, slot: usize) -> Option<&mut ChunkTable> {
         self.slots[slot].as_mut().map(|slot| &mut slot.table)
     }
 
@@ -151,7 +151,7 @@ impl ChunkTables {
 mod tests {
     use super::*;
 
-    fn table(number: u8, contents: &[u8]) -> Table {
+    fn table(number: u8, contents: &[u8]) -> ChunkTable {
         let chunk = |(n, content): (usize, &u8)| Chunk {
             fingerprint: Checksum::of(&[*content]),
             offset: n as u32,
@@ -159,7 +159,12 @@ mod tests {
             starts_file: false,
         };
         let chunks = contents.iter().enumerate().map(chunk).collect();
-        Table { stream: StreamId([number; 16]), pack: None, indexed: Some(number.into()), chunks }
+        ChunkTable {
+            stream: StreamId([number; 16]),
+            pack: None,
+            indexed: Some(number.into()),
+            chunks,
+        }
     }
 
     fn stream_of(tables: &mut ChunkTables, content: u8) -> Option<u8> {

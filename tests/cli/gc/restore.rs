@@ -14,7 +14,7 @@ fn with_backup() -> Sandbox {
     push_bytes(&sandbox, "part", every_other_slice(&whole));
     push_bytes(&sandbox, "whole", whole);
     push_new(&sandbox, "old", 2, 20 * KIB);
-    for line in ["tag old prod", "tag part prod", "rm-ref old", "rollback prod"] {
+    for line in ["tag old prod", "tag part prod", "tag old prod", "rm-ref old"] {
         sandbox.run(line).ok();
     }
     fs::rename(sandbox.path("store"), sandbox.path("backup")).unwrap();
