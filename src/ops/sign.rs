@@ -26,7 +26,7 @@ pub struct Signed {
     pub added: bool,
 }
 
-/// Signs nothing unless it can sign all that `candidates` name.
+/// Signs nothing unless each of `candidates` names something, and it can sign all of that.
 pub async fn sign(
     op: &Operation,
     store: &StoreHandle,
@@ -36,6 +36,13 @@ pub async fn sign(
     let store = &store.open(op).await?;
     let _lease = store.lease(candidates.to_vec()).await?;
     let found = store.resolve_all(candidates).await?;
+    for candidate in candidates {
+        if let Candidate::Pattern(pattern) = candidate
+            && !found.values().flat_map(|found| &found.refs).any(|name| pattern.matches(name))
+        {
+            return Err(store.no_ref_matches(std::slice::from_ref(pattern)).await);
+        }
+    }
     let signatures = &match signer {
         Signer::Key(key) => Signatures { bundles: Vec::new(), key: Some(key.clone()) },
         Signer::Bundle(bundle) => {

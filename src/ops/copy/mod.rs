@@ -7,6 +7,7 @@ use std::sync::Arc;
 use serde::Serialize;
 
 use self::target::CopyTarget;
+use super::refs::{Recency, in_waves};
 use crate::digest::Digest;
 use crate::error::{Error, Kind, Result, Setting};
 use crate::fetch::untrusted;
@@ -101,19 +102,31 @@ pub async fn copy(
 
     let target = CopyTarget::new(to).await?;
     let mut report = CopyReport::default();
-    // One after the other, so that each finds in the target what those before it sent.
-    for (manifest, Found { refs, is_named, .. }) in wanted {
-        match copy_artifact(from, to, &target, manifest, &refs, options).await {
-            Ok(logical_bytes) => report.artifacts.push(Copied { manifest, refs, logical_bytes }),
-            Err(error) if error.kind == Kind::Untrusted && !is_named => {
-                report.rejected.push(NotCopied { manifest, refs, error });
+    let has_several = wanted.len() > 1;
+    let rank = |(digest, found): (Digest, Found)| async move {
+        // An artifact that cannot be read fails in its turn.
+        let manifest = if has_several { from.manifest(digest).await.ok() } else { None };
+        let recency = manifest.map(|manifest| Recency::of(&manifest, found.moved));
+        Ok((recency.unwrap_or_default(), (digest, found)))
+    };
+    for wave in in_waves(from.each(wanted, rank).await?) {
+        // One after the other, so that each finds in the target what those before it sent.
+        for (manifest, Found { refs, is_named, .. }) in wave.begin().await {
+            match copy_artifact(from, to, &target, manifest, &refs, options).await {
+                Ok(logical_bytes) => {
+                    report.artifacts.push(Copied { manifest, refs, logical_bytes })
+                }
+                Err(error) if error.kind == Kind::Untrusted && !is_named => {
+                    report.rejected.push(NotCopied { manifest, refs, error });
+                }
+                Err(error) if error.kind == Kind::Untrusted || error.is_damage() => {
+                    report.failed.push(NotCopied { manifest, refs, error });
+                }
+                Err(error) => return Err(error),
             }
-            Err(error) if error.kind == Kind::Untrusted || error.is_damage() => {
-                report.failed.push(NotCopied { manifest, refs, error });
-            }
-            Err(error) => return Err(error),
         }
     }
+    report.artifacts.sort_by_key(|artifact| artifact.manifest);
     futures::join!(reading.release(), writing.release());
     Ok(report)
 }

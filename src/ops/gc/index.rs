@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::plan::Plan;
+use super::plan::GcPlan;
 use super::repack::unless_damaged;
 use super::snapshot::Snapshot;
 use crate::error::Result;
@@ -22,7 +22,7 @@ pub struct Compacted {
 }
 
 /// Call once `plan` has been carried out.
-pub async fn compact(store: &Arc<Store>, snapshot: &Snapshot, plan: &Plan) -> Result<Compacted> {
+pub async fn compact(store: &Arc<Store>, snapshot: &Snapshot, plan: &GcPlan) -> Result<Compacted> {
     let exists = |pack: &PackId| snapshot.packs.contains_key(pack) && !plan.packs.contains(pack);
     let mut indexed = BTreeSet::new();
     let (mut replaced, mut entries, mut has_waste) = (Vec::new(), Vec::new(), false);

@@ -19,7 +19,7 @@ pub use report::GcReport;
 pub use snapshot::RecordSummary;
 
 use self::marking::Marking;
-use self::plan::{Plan, Purpose};
+use self::plan::{GcPlan, Purpose};
 use self::restore::RestoreWatch;
 use self::snapshot::{Snapshot, Surveyor};
 use crate::error::Result;
@@ -116,7 +116,7 @@ struct Run<'a> {
 }
 
 impl Run<'_> {
-    async fn look(&mut self, purpose: Purpose<'_>) -> Result<(Snapshot, Plan)> {
+    async fn look(&mut self, purpose: Purpose<'_>) -> Result<(Snapshot, GcPlan)> {
         let mut looks = 0;
         loop {
             let snapshot = self.surveyor.snapshot().await?;
@@ -124,7 +124,7 @@ impl Run<'_> {
             // A half-restored store comes first, since it would otherwise pass for a damaged one.
             let verdict = self.restore.examine(&snapshot).await?;
             let planned = verdict.into_result().and_then(|()| {
-                let plan = Plan::new(&snapshot, self.options, purpose, self.store.safety())?;
+                let plan = GcPlan::new(&snapshot, self.options, purpose, self.store.safety())?;
                 self.restore.review(&snapshot, &plan).into_result().map(|()| plan)
             });
             match planned {
@@ -139,7 +139,7 @@ impl Run<'_> {
     ///
     /// Each has a mark of its own, which outlives the entry until a later plan finds no reader that
     /// could have seen the entry together with a late seal.
-    async fn delete_unsealed(&self, snapshot: &Snapshot, plan: &Plan) -> Result<u64> {
+    async fn delete_unsealed(&self, snapshot: &Snapshot, plan: &GcPlan) -> Result<u64> {
         let store = self.store;
         let delete = |id: VersionId| async move {
             let marking = Marking::new(store);

@@ -21,7 +21,7 @@ pub enum Purpose<'a> {
 }
 
 #[derive(Debug, Default)]
-pub struct Plan {
+pub struct GcPlan {
     /// Entries that never got a seal.
     pub unsealed: Vec<VersionId>,
     /// Entries of versions that later ones have replaced.
@@ -41,15 +41,15 @@ pub struct Plan {
 
 type Records<'a> = Vec<(RecordKey, &'a KnownRecord)>;
 
-struct Planner<'a> {
+struct GcPlanner<'a> {
     snapshot: &'a Snapshot,
     holds: Holds<'a>,
     purpose: Purpose<'a>,
     safety: Safety,
-    plan: Plan,
+    plan: GcPlan,
 }
 
-impl Plan {
+impl GcPlan {
     /// Fails if what a root needs cannot be told.
     pub fn new(
         snapshot: &Snapshot,
@@ -60,7 +60,7 @@ impl Plan {
         let holds = Holds::new(snapshot, options, safety);
         let (leases, live_leases) = (holds.expired_leases.clone(), holds.live_leases);
         let plan = Self { leases, live_leases, ..Self::default() };
-        let mut planner = Planner { snapshot, holds, purpose, safety, plan };
+        let mut planner = GcPlanner { snapshot, holds, purpose, safety, plan };
         let roots = planner.plan_refs();
         planner.plan_records(&roots)?;
         planner.plan_signatures(&roots);
@@ -82,7 +82,7 @@ impl Plan {
     }
 }
 
-impl Planner<'_> {
+impl GcPlanner<'_> {
     fn may_delete(&self, key: &impl Key) -> bool {
         match self.purpose {
             Purpose::Forecast => true,

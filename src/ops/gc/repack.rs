@@ -9,7 +9,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::plan::Plan;
+use super::plan::GcPlan;
 use super::snapshot::{RECORD_BYTES_AT_ONCE, Snapshot};
 use crate::error::{Kind, Result};
 use crate::format::codec::{decode_frame, encode_frame};
@@ -46,7 +46,7 @@ pub fn is_worth_rewriting(dead: u64, size: u64) -> bool {
 }
 
 /// The packs that are worth rewriting. Reads their heads, and writes nothing.
-pub async fn choose(store: &Arc<Store>, snapshot: &Snapshot, plan: &Plan) -> Result<Vec<Repack>> {
+pub async fn choose(store: &Arc<Store>, snapshot: &Snapshot, plan: &GcPlan) -> Result<Vec<Repack>> {
     let mut users = BTreeMap::<PackRef, Vec<(RecordKey, Arc<Intervals>)>>::new();
     // A record that is not a keeper would not give way to its rewritten form, so its packs stay.
     let mut pinned = BTreeSet::new();

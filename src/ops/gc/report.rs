@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-use super::plan::Plan;
+use super::plan::GcPlan;
 use super::repack::Repack;
 use super::snapshot::Snapshot;
 use crate::digest::Digest;
@@ -45,7 +45,7 @@ pub struct RemovedArtifact {
 }
 
 impl GcReport {
-    pub(super) fn of(snapshot: &Snapshot, plan: &Plan) -> Self {
+    pub(super) fn of(snapshot: &Snapshot, plan: &GcPlan) -> Self {
         let kept = snapshot.records.keys().filter(|key| !plan.records.contains(key));
         let kept: BTreeSet<Digest> = kept.map(|key| key.digest).collect();
         let kept_packs = snapshot.packs.values().filter(|pack| !plan.packs.contains(&pack.id));
@@ -65,10 +65,10 @@ impl GcReport {
     }
 
     pub(super) fn postponed(snapshot: &Snapshot, dry_run: bool) -> Self {
-        Self { dry_run, postponed: true, ..Self::of(snapshot, &Plan::default()) }
+        Self { dry_run, postponed: true, ..Self::of(snapshot, &GcPlan::default()) }
     }
 
-    pub(super) fn forecast(snapshot: &Snapshot, plan: &Plan, repacks: &[Repack]) -> Self {
+    pub(super) fn forecast(snapshot: &Snapshot, plan: &GcPlan, repacks: &[Repack]) -> Self {
         let dead_bytes: u64 = repacks.iter().map(|repack| repack.dead_bytes).sum();
         let report = Self::of(snapshot, plan);
         Self {
@@ -82,7 +82,7 @@ impl GcReport {
     }
 }
 
-fn removed(snapshot: &Snapshot, plan: &Plan, kept: &BTreeSet<Digest>) -> Vec<RemovedArtifact> {
+fn removed(snapshot: &Snapshot, plan: &GcPlan, kept: &BTreeSet<Digest>) -> Vec<RemovedArtifact> {
     let mut removed = BTreeMap::<Digest, RemovedArtifact>::new();
     let mut users = BTreeMap::<PackId, BTreeSet<Digest>>::new();
     for (key, record) in &snapshot.records {

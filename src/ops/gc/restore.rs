@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, SystemTime};
 
 use super::GcOptions;
-use super::plan::Plan;
+use super::plan::GcPlan;
 use super::snapshot::Snapshot;
 use crate::backend::Object;
 use crate::digest::Digest;
@@ -27,7 +27,7 @@ const UNFINISHED_PERIOD: Duration = Duration::from_secs(7 * 24 * 3600);
 const SAMPLED: usize = 8;
 
 #[must_use]
-pub enum Verdict {
+pub enum RestoreVerdict {
     MayCollect,
     HalfRestored(String),
 }
@@ -43,7 +43,7 @@ pub struct RestoreWatch<'a> {
 /// An object that lacks its counterpart, and what that is.
 type LooseEnd<'a> = (&'a Object, &'static str);
 
-impl Verdict {
+impl RestoreVerdict {
     pub fn into_result(self) -> Result<()> {
         let Self::HalfRestored(sign) = self else { return Ok(()) };
         let cause = format!("gc has stopped because the store looks half restored: {sign}");
@@ -63,9 +63,9 @@ impl<'a> RestoreWatch<'a> {
     }
 
     /// Judges by the objects that another tool has copied in, where the store can tell them.
-    pub async fn examine(&mut self, snapshot: &Snapshot) -> Result<Verdict> {
+    pub async fn examine(&mut self, snapshot: &Snapshot) -> Result<RestoreVerdict> {
         if self.options.force || snapshot.objects.values().all(|it| it.is_copy == Some(false)) {
-            return Ok(Verdict::MayCollect);
+            return Ok(RestoreVerdict::MayCollect);
         }
         let grace = self.options.grace;
         let is_within = |time: SystemTime, period: Duration| {
@@ -84,12 +84,15 @@ impl<'a> RestoreWatch<'a> {
 
         let copies = snapshot.objects.values().filter(|it| self.is_copy(it) == Some(true));
         let Some(last_copy) = copies.map(|object| object.arrived).max() else {
-            return Ok(Verdict::MayCollect);
+            return Ok(RestoreVerdict::MayCollect);
         };
         let loose_copy = loose_ends.iter().find(|(object, _)| self.is_copy(object) == Some(true));
         if let Some((object, lack)) = loose_copy.filter(|_| is_within(last_copy, UNFINISHED_PERIOD))
         {
-            return Ok(Verdict::HalfRestored(format!("{} was copied in, but {lack}", object.key)));
+            return Ok(RestoreVerdict::HalfRestored(format!(
+                "{} was copied in, but {lack}",
+                object.key
+            )));
         }
         // Someone who has changed a ref since is using the store, and so takes it for whole.
         let is_in_use = snapshot.objects.values().any(|object| {
@@ -98,19 +101,21 @@ impl<'a> RestoreWatch<'a> {
                 && self.is_copy(object) == Some(false)
         });
         self.postpones |= is_within(last_copy, QUIET_PERIOD) && !is_in_use;
-        Ok(Verdict::MayCollect)
+        Ok(RestoreVerdict::MayCollect)
     }
 
     /// Judges by what the plan would do, which works on any store: where no ref has ever been
     /// visible, only what was pushed without one is known to be garbage.
-    pub fn review(&self, snapshot: &Snapshot, plan: &Plan) -> Verdict {
+    pub fn review(&self, snapshot: &Snapshot, plan: &GcPlan) -> RestoreVerdict {
         if self.options.force || snapshot.refs.values().any(|history| history.current().is_some()) {
-            return Verdict::MayCollect;
+            return RestoreVerdict::MayCollect;
         }
         let going: BTreeSet<String> = plan.keys().collect();
         match loose_ends(snapshot).iter().any(|(object, _)| going.contains(&object.key)) {
-            true => Verdict::HalfRestored("it holds data, but no ref or history of one".into()),
-            false => Verdict::MayCollect,
+            true => {
+                RestoreVerdict::HalfRestored("it holds data, but no ref or history of one".into())
+            }
+            false => RestoreVerdict::MayCollect,
         }
     }
 

@@ -1,6 +1,7 @@
 //! Changing what refs name: `tag`, `rollback` and `rm-ref`, and what `push` shares with them.
 
 mod moves;
+mod order;
 mod remove;
 mod rollback;
 mod states;
@@ -12,6 +13,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
+pub use order::{Recency, in_waves};
 pub use remove::{RemoveOptions, RemovedRef, remove};
 pub use rollback::rollback;
 pub use states::RefStates;

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::{Change, TagOptions, warn_of_other_hardware};
+use super::{Change, Recency, TagOptions, in_waves, warn_of_other_hardware};
 use crate::digest::Digest;
 use crate::error::{Result, Setting};
 use crate::format::keys::RecordKey;
@@ -25,6 +26,8 @@ pub struct Move {
     pub name: RefName,
     pub history: History,
     pub source: Digest,
+    /// When the version that it is taken from was written.
+    pub source_moved: Option<SystemTime>,
 }
 
 #[derive(Default)]
@@ -35,17 +38,18 @@ pub struct Moved {
 }
 
 /// An artifact that is ready to be committed.
-struct Loaded {
+struct LoadedArtifact {
     record: Arc<Record>,
     stored: Option<RecordKey>,
     signatures: Signatures,
 }
 
 /// The moves that share a source.
-struct Checked {
+struct CheckedArtifact {
     source: Digest,
     digest: Digest,
-    loaded: Option<Loaded>,
+    recency: Recency,
+    loaded: Option<LoadedArtifact>,
     to_write: Vec<RefName>,
     /// Whether some ref names the artifact already and needs no new version.
     has_settled_ref: bool,
@@ -67,9 +71,10 @@ pub async fn apply(
     let keeps_records = by_source.len() <= ARTIFACTS_AT_ONCE;
     let checks = stream::iter(by_source).map(|(source, moves)| async move {
         let checked = check(store, source, moves, options, resumes).await;
-        checked.map(|it| Checked { loaded: it.loaded.filter(|_| keeps_records), ..it })
+        checked.map(|it| CheckedArtifact { loaded: it.loaded.filter(|_| keeps_records), ..it })
     });
-    let mut checked: Vec<Checked> = checks.buffered(ARTIFACTS_AT_ONCE).try_collect().await?;
+    let mut checked: Vec<CheckedArtifact> =
+        checks.buffered(ARTIFACTS_AT_ONCE).try_collect().await?;
 
     let mut moved = Moved::default();
     for artifact in &mut checked {
@@ -77,8 +82,16 @@ pub async fn apply(
         moved.changes.append(&mut artifact.moved.changes);
     }
     moved.changes.sort_by(|a, b| a.name.cmp(&b.name));
-    if !options.dry_run {
-        let writes = stream::iter(checked).map(|artifact| write(store, artifact, options));
+    if options.dry_run {
+        return Ok(moved);
+    }
+    // An artifact with no ref to write has no rivals to wait for.
+    let ranked = checked.into_iter().map(|mut artifact| match artifact.to_write.is_empty() {
+        true => (Recency::default(), artifact),
+        false => (std::mem::take(&mut artifact.recency), artifact),
+    });
+    for wave in in_waves(ranked.collect()) {
+        let writes = stream::iter(wave.begin().await).map(|it| write(store, it, options));
         writes.buffer_unordered(ARTIFACTS_AT_ONCE).try_collect::<()>().await?;
     }
     Ok(moved)
@@ -90,9 +103,11 @@ async fn check(
     moves: Vec<Move>,
     options: &TagOptions,
     resumes: bool,
-) -> Result<Checked> {
+) -> Result<CheckedArtifact> {
     let loaded = load(store, source, options).await?;
     let digest = loaded.record.digest();
+    let source_moved = moves.iter().filter_map(|planned| planned.source_moved).max();
+    let recency = Recency::of(&loaded.record.manifest, source_moved);
     let marks = store.marks().await?;
     let labels = &options.refs.provenance.labels;
     let (mut moved, mut to_write, mut has_settled_ref) = (Moved::default(), Vec::new(), false);
@@ -123,10 +138,18 @@ async fn check(
         let (source, digest) = (source.short(), digest.short());
         tracing::warn!("the signatures of {source} do not cover {digest}; sign it anew");
     }
-    Ok(Checked { source, digest, loaded: Some(loaded), to_write, has_settled_ref, moved })
+    Ok(CheckedArtifact {
+        source,
+        digest,
+        recency,
+        loaded: Some(loaded),
+        to_write,
+        has_settled_ref,
+        moved,
+    })
 }
 
-async fn load(store: &Arc<Store>, source: Digest, options: &TagOptions) -> Result<Loaded> {
+async fn load(store: &Arc<Store>, source: Digest, options: &TagOptions) -> Result<LoadedArtifact> {
     // Before the record: a collector deletes signatures last, so if the record is then found, none
     // has been missed.
     let mut bundles = match store.performs(Step::ReadSignaturesFirst) {
@@ -143,7 +166,7 @@ async fn load(store: &Arc<Store>, source: Digest, options: &TagOptions) -> Resul
         }
     }
     let signatures = Signatures { bundles, key: options.refs.sign_key.clone() };
-    Ok(Loaded { record, stored, signatures })
+    Ok(LoadedArtifact { record, stored, signatures })
 }
 
 fn with_profile_changed(manifest: &Manifest, sets: &[Assignment]) -> Result<Manifest> {
@@ -161,8 +184,8 @@ fn with_profile_changed(manifest: &Manifest, sets: &[Assignment]) -> Result<Mani
     Manifest::new(manifest.entries().to_vec(), Some(profile))
 }
 
-async fn write(store: &Arc<Store>, checked: Checked, options: &TagOptions) -> Result<()> {
-    let Checked { source, digest, mut loaded, to_write, has_settled_ref, .. } = checked;
+async fn write(store: &Arc<Store>, checked: CheckedArtifact, options: &TagOptions) -> Result<()> {
+    let CheckedArtifact { source, digest, mut loaded, to_write, has_settled_ref, .. } = checked;
     if to_write.is_empty() {
         if has_settled_ref && options.refs.sign_key.is_some() {
             let mut signatures = Signatures { bundles: vec![], key: options.refs.sign_key.clone() };
@@ -172,7 +195,7 @@ async fn write(store: &Arc<Store>, checked: Checked, options: &TagOptions) -> Re
     }
     let (mut rounds, mut carried) = (0, None);
     loop {
-        let Loaded { record, stored, signatures } = match loaded.take() {
+        let LoadedArtifact { record, stored, signatures } = match loaded.take() {
             Some(loaded) => loaded,
             None => load(store, source, options).await?,
         };

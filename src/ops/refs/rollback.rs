@@ -54,7 +54,11 @@ pub async fn rollback(
     for (name, (earlier, history)) in found {
         let exists = history.target().is_some();
         match earlier {
-            Earlier::Stored(source) => moves.push(Move { name, history, source }),
+            Earlier::Stored(source) => {
+                let version = history.visible().rfind(|it| it.id.target == Some(source));
+                let source_moved = version.and_then(|version| version.sealed);
+                moves.push(Move { name, history, source, source_moved });
+            }
             Earlier::Collected(digest) if exists || pattern.as_name().is_some() => {
                 let cause = format!("{name} named {digest} before, which gc has collected");
                 let hint = "push that build again; `onggi gc --keep-last 2` keeps the way back";

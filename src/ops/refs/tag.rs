@@ -64,7 +64,7 @@ pub async fn tag(
             warn_of_trailing_slash(name);
             let (source, history) =
                 futures::try_join!(store.resolve(artifact), store.history(name))?;
-            vec![Move { name: name.clone(), history, source }]
+            vec![Move { name: name.clone(), history, source, source_moved: None }]
         }
         TagSource::Promotion(renaming) => promotion(store, renaming).await?,
     };
@@ -75,11 +75,11 @@ pub async fn tag(
 }
 
 async fn promotion(store: &Store, renaming: &Renaming) -> Result<Vec<Move>> {
-    let sources = store.find_refs(renaming.sources()).await?;
+    let sources = store.current_refs(renaming.sources()).await?;
     if sources.is_empty() {
         return Err(store.no_ref_matches(&[renaming.sources().clone()]).await);
     }
-    let rename = |(from, digest)| Ok((renaming.apply(&from)?, (from, digest)));
+    let rename = |(from, current)| Ok((renaming.apply(&from)?, (from, current)));
     let targets: BTreeMap<_, _> = sources.into_iter().map(rename).collect::<Result<_>>()?;
     // Where the patterns overlap, as in '*' 'backup/*', a second run must not promote the results
     // of the first.
@@ -87,10 +87,11 @@ async fn promotion(store: &Store, renaming: &Renaming) -> Result<Vec<Move>> {
         targets.iter().filter(|(to, (from, _))| *to != from).map(|(to, _)| to.clone()).collect();
     let mut histories = store.find_histories(renaming.targets(), |_| true).await?;
     let moves = targets.into_iter().filter(|(_, (from, _))| !results.contains(from));
-    let moves = moves.map(|(name, (_, source))| Move {
+    let moves = moves.map(|(name, (_, current))| Move {
         history: histories.remove(&name).unwrap_or_default(),
         name,
-        source,
+        source: current.digest,
+        source_moved: Some(current.since),
     });
     Ok(moves.collect())
 }

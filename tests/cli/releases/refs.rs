@@ -213,3 +213,21 @@ fn a_name_written_as_a_folder_gets_a_hint_at_the_pattern() {
     sandbox.run("tag staging/a prod/").ok().says("'prod/*'");
     sandbox.run("ls absent/").ok().never_says("*");
 }
+
+#[test]
+fn the_newest_of_equal_builds_is_still_the_newest_after_a_promotion_or_a_copy() {
+    let sandbox = Sandbox::new();
+    let mut builds = ["h1", "h2", "h3", "h4"].map(|name| push_build(&sandbox, name, ""));
+    // Neither the order of names nor that of digests is the right one.
+    builds.sort();
+    for at in [3, 0, 2, 1] {
+        sandbox.run(&format!("tag {} staging/{at}", builds[at])).ok();
+    }
+    sandbox.run("tag staging/* prod/*").ok();
+    sandbox.run("copy --to mirror staging/*").ok();
+    for candidates in ["staging/*", "prod/*", "--store mirror *"] {
+        let line =
+            format!("prepare --plan-only --prefer newest --request profile.json {candidates}");
+        assert_eq!(json(&sandbox, &line)["selection"]["manifest"], builds[1], "{candidates}");
+    }
+}

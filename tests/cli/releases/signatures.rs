@@ -21,6 +21,7 @@ fn is_signature_write(request: &Request) -> bool {
 fn each_key_signs_once_and_changes_no_digest() {
     let sandbox = with_keys(Box::new(Sandbox::new()));
     let digest = push_build(&sandbox, "build", "--ref staging/a");
+    sandbox.run("sign --json --key ci.key staging/a prdo/*").fails("not_found").says("prdo/*");
     assert_eq!(signature_count(&sandbox, "staging/a"), 0);
     assert_eq!(push_build(&sandbox, "build", "--ref staging/a --sign-key ci.key"), digest);
     assert_eq!(json(&sandbox, "sign --key ci.key staging/*")["artifacts"][0]["added"], false);
