@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
+use super::refs::Change;
 use crate::digest::Digest;
 use crate::error::{Error, Result, Setting};
 use crate::format::bundle::Bundle;
@@ -64,4 +65,25 @@ pub async fn sign(
         Ok(Signed { manifest, refs, added })
     };
     store.each(found, sign).await
+}
+
+/// Warns of each ref that has gone from a signed artifact to an unsigned one, which nodes that
+/// require signatures will refuse. The refs are written already, so this never fails.
+pub async fn warn_of_unsigned_moves(op: &Operation, store: &StoreHandle, changes: &[Change]) {
+    if changes.iter().all(|change| change.previous.is_none()) {
+        return;
+    }
+    let Ok(store) = &store.open(op).await else { return };
+    let check = |Change { name, previous, manifest }: Change| async move {
+        if let Some(previous) = previous
+            && !store.bundles(previous).await?.is_empty()
+            && store.bundles(manifest).await?.is_empty()
+        {
+            tracing::warn!("the old artifact of {name} is signed, and the new one is not");
+        }
+        Ok(())
+    };
+    if let Err(error) = store.each(changes.to_vec(), check).await {
+        tracing::debug!("not comparing signatures: {}", error.cause);
+    }
 }

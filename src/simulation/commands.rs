@@ -12,7 +12,6 @@ use tempfile::TempDir;
 use super::bucket::{Bucket, Link};
 use crate::digest::Digest;
 use crate::error::{Error, Kind, Result};
-use crate::format::notes::Provenance;
 use crate::names::{Artifact, Candidate, RefName, Renaming};
 use crate::node::destination::PublishOptions;
 use crate::ops::deliver::DeliveryOptions;
@@ -182,9 +181,8 @@ impl Fixtures {
                 Ok(named.map(|(name, digest)| (name, Some(digest))).collect())
             }
             Command::Rollback(which) => {
-                let (pattern, provenance) = (which.parse()?, Provenance::default());
-                let changes =
-                    refs::rollback(op, store, &pattern, &provenance, false).await?.changes;
+                let (pattern, options) = (which.parse()?, refs::RollbackOptions::default());
+                let changes = refs::rollback(op, store, &pattern, &options).await?.changes;
                 Ok(changes.into_iter().map(|change| (change.name, Some(change.manifest))).collect())
             }
             Command::Remove(gone) => {

@@ -9,6 +9,7 @@ use crate::cli::source_tree::SourceTreeArgs;
 use crate::error::{Error, Result, Setting};
 use crate::names::RefName;
 use crate::ops::push::{PushOptions, Pushed, push};
+use crate::ops::sign::warn_of_unsigned_moves;
 use crate::profile::Assignment;
 use crate::text::{counted, size};
 
@@ -61,6 +62,16 @@ impl Push {
         let options = PushOptions { scan, refs, ref_options, profile, repair };
         let Pushed { manifest: digest, files, logical_bytes, changes, existing } =
             push(op, &store, &path, &options).await?;
+        match options.ref_options.sign_key {
+            None => warn_of_unsigned_moves(op, &store, &changes).await,
+            Some(_) => {
+                for (name, _) in &existing {
+                    tracing::warn!(
+                        "--if-absent does not sign what {name} names; `onggi sign` does"
+                    );
+                }
+            }
+        }
         if options.refs.is_empty() && !repair {
             tracing::warn!(
                 "without --ref the artifact lasts only for gc's grace period; name it with `onggi tag`"

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use clap::{ArgGroup, Args, Subcommand};
 
@@ -11,12 +12,13 @@ use super::refs::writing::{LabelArgs, change_table};
 use crate::cli::invocation::Invocation;
 use crate::cli::keys::{read_bundle, read_signing_key};
 use crate::cli::table::Table;
+use crate::cli::values;
 use crate::digest::Digest;
 use crate::error::Result;
 use crate::names::{Candidate, Pattern, RefName};
 use crate::ops::history::{log, timestamp};
-use crate::ops::refs::rollback;
-use crate::ops::sign::{Signer, sign};
+use crate::ops::refs::{RollbackOptions, rollback};
+use crate::ops::sign::{Signer, sign, warn_of_unsigned_moves};
 use crate::ops::usage::{Sizes, usage};
 use crate::text::{counted, size};
 
@@ -44,10 +46,13 @@ impl ReleaseCommand {
 #[command(after_help = "\
 Examples:
   onggi rollback prod/llama/b4-s256
-  onggi rollback --dry-run 'prod/llama/*'")]
+  onggi rollback --dry-run --since 2h 'prod/llama/*'")]
 pub struct Rollback {
     #[command(flatten)]
     labels: LabelArgs,
+    /// Only the refs that changed this recently, such as 2h
+    #[arg(long, value_name = "DURATION", value_parser = values::duration)]
+    since: Option<Duration>,
     /// Only check and say what would change; write nothing
     #[arg(long)]
     dry_run: bool,
@@ -60,7 +65,9 @@ impl Rollback {
     async fn run(self, invocation: &Invocation) -> Result<()> {
         let Invocation { op, output, .. } = invocation;
         let (store, provenance) = (invocation.store()?, self.labels.provenance()?);
-        let report = rollback(op, &store, &self.pattern, &provenance, self.dry_run).await?;
+        let options = RollbackOptions { provenance, since: self.since, dry_run: self.dry_run };
+        let report = rollback(op, &store, &self.pattern, &options).await?;
+        warn_of_unsigned_moves(op, &store, &report.changes).await;
         for name in &report.skipped {
             tracing::warn!("{name} has no earlier version, and stays as it is");
         }

@@ -15,7 +15,7 @@ use serde::Serialize;
 
 pub use order::{Recency, in_waves};
 pub use remove::{RemoveOptions, RemovedRef, remove};
-pub use rollback::rollback;
+pub use rollback::{RollbackOptions, rollback};
 pub use states::RefStates;
 pub use tag::{TagOptions, TagSource, tag};
 

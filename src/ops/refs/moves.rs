@@ -115,6 +115,9 @@ async fn check(
         let previous = history.target();
         let is_named = previous == Some(digest);
         if !(is_named && resumes || options.refs.precondition.allows(&name, previous)?) {
+            if options.refs.sign_key.is_some() {
+                tracing::warn!("--if-absent does not sign what {name} names; `onggi sign` does");
+            }
             moved.named.extend(previous.map(|previous| (name, previous)));
             continue;
         }

@@ -52,15 +52,32 @@ fn keep_last_counts_the_current_version_and_not_repeats() {
 }
 
 #[test]
-fn after_gc_a_rollback_needs_every_artifact_to_be_there() {
+fn only_a_named_ref_goes_back_beyond_the_history_that_gc_has_kept() {
     let sandbox = Sandbox::new();
     let held = push_build(&sandbox, "held", "--ref prod/a --ref builds/1");
     let lost = push_build(&sandbox, "lost", "--ref prod/b");
-    push_build(&sandbox, "new", "--ref prod/a --ref prod/b");
+    let new = push_build(&sandbox, "new", "--ref prod/a --ref prod/b --ref prod/c");
     sandbox.run("gc --grace 0s").ok();
-    let before = named(&sandbox);
-    sandbox.run("rollback --json prod/*").fails("not_found").says(&lost).says("--keep-last");
-    assert_eq!(named(&sandbox), before);
+    push_build(&sandbox, "bad", "--ref prod/c");
+    assert_eq!(json(&sandbox, "rollback prod/*")["skipped"], json!(["prod/a", "prod/b"]));
+    assert!(named(&sandbox).iter().all(|(name, digest)| name == "builds/1" || *digest == new));
+
+    sandbox.run("rollback --json prod/b").fails("not_found").says(&lost).says("--keep-last");
     sandbox.run("rollback prod/a").ok();
     assert_eq!(named(&sandbox)["prod/a"], held);
+}
+
+#[test]
+fn since_limits_a_rollback_to_the_last_release() {
+    let scene = Scene::empty();
+    push_build(&scene, "v1", "--ref prod/a --ref prod/b");
+    push_build(&scene, "v2", "--ref prod/a");
+    scene.s3.advance_clock(std::time::Duration::from_secs(5 * 3600));
+    scene.run("rollback --json --since 2h prod/*").fails("not_found");
+    push_build(&scene, "v3", "--ref prod/b");
+    scene.run("rollback --dry-run prod/*").ok().says("more than one release");
+    assert_eq!(
+        column(&json(&scene, "rollback --since 2h prod/*")["changes"], "name"),
+        json!(["prod/b"])
+    );
 }

@@ -123,3 +123,16 @@ fn copy_carries_signatures_and_can_require_them() {
     assert_eq!(files.iter().filter(|file| file.extension().unwrap() == "sig").count(), 1);
     scene.run("copy --json --trust ci.pub --to new a b").fails("untrusted").says("did not copy b");
 }
+
+#[test]
+fn a_ref_that_ends_up_unsigned_is_warned_of() {
+    let sandbox = with_keys(Box::new(Sandbox::new()));
+    push_build(&sandbox, "plain", "--ref plain --ref c");
+    push_build(&sandbox, "signed", "--ref a --ref b --ref c --sign-key ci.key");
+    for line in ["push --ref a plain", "tag plain b", "rollback c"] {
+        sandbox.run(line).ok().says("the new one is not");
+    }
+    for line in ["push --ref plain signed", "tag plain plain"] {
+        sandbox.run(&format!("{line} --if-absent --sign-key ci.key")).ok().says("does not sign");
+    }
+}

@@ -9,6 +9,7 @@ use crate::cli::invocation::Invocation;
 use crate::error::{Error, Result, Setting};
 use crate::names::{Candidate, Pattern, Renaming};
 use crate::ops::refs::{self, RemoveOptions, RemovedRef, TagOptions, TagSource};
+use crate::ops::sign::warn_of_unsigned_moves;
 use crate::profile::Assignment;
 use crate::text::{counted, size};
 
@@ -51,7 +52,11 @@ impl Tag {
             }
         };
         let options = TagOptions { refs: writing.options(op).await?, sets, dry_run };
-        let tagged = refs::tag(op, &invocation.store()?, &source, &options).await?;
+        let store = invocation.store()?;
+        let tagged = refs::tag(op, &store, &source, &options).await?;
+        if options.refs.sign_key.is_none() {
+            warn_of_unsigned_moves(op, &store, &tagged.changes).await;
+        }
         output.record(&tagged);
 
         let Some(digest) = tagged.manifest else {
@@ -126,5 +131,8 @@ pub fn describe_freeable(freeable: u64, exclusive: u64) -> String {
         kept if kept * 100 <= exclusive => String::new(),
         kept => format!(", and would keep {} in packs that other refs mostly use", size(kept)),
     };
-    format!("without these refs, gc could free {} after its grace period{kept}", size(freeable))
+    format!(
+        "without these refs, gc could free {} once no grace period or --keep-last holds it{kept}",
+        size(freeable)
+    )
 }
