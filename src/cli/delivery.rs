@@ -72,7 +72,13 @@ impl DeliveryArgs {
     pub fn options(&self) -> DeliveryOptions {
         let (replace, sync, lock_timeout) = (self.replace, !self.no_sync, self.lock_timeout);
         DeliveryOptions {
-            destination: PublishOptions { replace, into: self.into, sync, lock_timeout },
+            destination: PublishOptions {
+                replace,
+                into: self.into,
+                spare_additions: false,
+                sync,
+                lock_timeout,
+            },
             base_dir: self.base_dir.clone(),
             include: self.include.clone(),
         }

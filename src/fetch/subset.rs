@@ -40,7 +40,11 @@ impl Subset {
         }
         let (verdicts, idle) = include.judge(artifact);
         if !verdicts.contains(&Verdict::Included) {
-            return Err(matches_nothing(artifact, include));
+            return Err(matches_nothing(artifact, include.patterns()));
+        }
+        // A plain name, such as a rank's folder, is meant to be there. A wildcard may be a guess.
+        if let Some(name) = idle.iter().find(|pattern| !pattern.contains(['*', '?', '[', '{'])) {
+            return Err(matches_nothing(artifact, std::slice::from_ref(name)));
         }
         for pattern in idle {
             let digest = artifact.digest().short();
@@ -143,12 +147,12 @@ impl Subset {
     }
 }
 
-fn matches_nothing(artifact: &Manifest, include: &Include) -> Error {
-    let quoted = include.patterns().iter().take(5).map(|it| format!("'{}'", escaped(it)));
+fn matches_nothing(artifact: &Manifest, given: &[String]) -> Error {
+    let quoted = given.iter().take(5).map(|it| format!("'{}'", escaped(it)));
     let patterns = quoted.collect::<Vec<_>>().join(", ");
     let cause = format!("no path of {} is included by {patterns}", artifact.digest());
     let error = Error::new(Kind::NotFound, cause);
-    match include.patterns().iter().all(|pattern| pattern.starts_with('!')) {
+    match given.iter().all(|pattern| pattern.starts_with('!')) {
         true => error.hint("a pattern with ! only takes away, so put '*' before it"),
         false => error.adjust(Setting::Include, "check --include against `onggi inspect`"),
     }
@@ -243,7 +247,7 @@ mod tests {
             ("./c.json r1/", "c.json r1 r1/w"),
             ("r0/ !*.json", "r0 r0/w"),
             ("* !r*/ r1/", "c.json r1 r1/w"),
-            ("**/w absent", "r0 r0/w r1 r1/w"),
+            ("**/w *.absent", "r0 r0/w r1 r1/w"),
         ] {
             assert_eq!(chosen(RANKS, patterns), expected, "{patterns}");
         }
@@ -260,7 +264,7 @@ mod tests {
 
     #[test]
     fn matching_nothing_and_bad_patterns_are_told_apart() {
-        for patterns in ["r2", "!r0", "c.json/", "r0 !r0"] {
+        for patterns in ["r2", "r0 r2", "!r0", "c.json/", "r0 !r0"] {
             assert_eq!(subset(RANKS, patterns).unwrap_err().kind, Kind::NotFound, "{patterns}");
         }
         for patterns in ["", "#r0", "r[0", "r{0"] {

@@ -34,6 +34,7 @@ impl Differences {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct CompareOptions {
     pub stop_early: bool,
+    pub ignore_extra: bool,
     /// For a filesystem without modes. A private entry that others can read still differs.
     pub ignore_modes: bool,
     /// The folder was filled in place, so what [`belongs_to_volume`] is not extra.
@@ -111,7 +112,7 @@ enum Seen {
 
 impl ComparedTree {
     fn walk(&mut self, options: CompareOptions) -> Result<Differences> {
-        let CompareOptions { stop_early, ignore_modes, is_into } = options;
+        let CompareOptions { stop_early, ignore_extra, ignore_modes, is_into } = options;
         let entries = self.manifest.entries();
         let mut differences = Differences::default();
         let mut seen = vec![Seen::Not; entries.len()];
@@ -138,6 +139,7 @@ impl ComparedTree {
                 }
                 let verdict =
                     match place.map(|at| (at, agrees(&entries[at].node, &child, ignore_modes))) {
+                        None if ignore_extra => continue,
                         None => {
                             differences.extra.push(path.to_string_lossy().into());
                             Seen::Wrong

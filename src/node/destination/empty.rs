@@ -9,10 +9,11 @@ use super::paths::{DestinationPaths, Sidecar};
 use super::{PublishOptions, into, lock_and_recover, modes, receipt, remove_tree, swap};
 use crate::error::{IoContext, Kind, Result};
 use crate::runtime::Operation;
+use crate::text::escaped;
 
 /// Makes the destination an empty folder. What is there is refused or replaced as for a delivery.
 pub async fn leave_empty(op: &Operation, dest: &Path, options: &PublishOptions) -> Result<()> {
-    let paths = DestinationPaths::of(dest, options.into)?;
+    let paths = DestinationPaths::under(dest, options)?;
     let lock = match lock_and_recover(op, &paths, options).await {
         Err(error) if !matches!(error.kind, Kind::Denied | Kind::NoSpace) => return Err(error),
         lock => lock,
@@ -34,7 +35,7 @@ pub async fn leave_empty(op: &Operation, dest: &Path, options: &PublishOptions) 
 
 /// Fails as [`leave_empty`] would, and writes nothing.
 pub async fn preview_empty(op: &Operation, dest: &Path, options: &PublishOptions) -> Result<()> {
-    let (paths, replace) = (DestinationPaths::of(dest, options.into)?, options.replace);
+    let (paths, replace) = (DestinationPaths::under(dest, options)?, options.replace);
     let preview = move || match check(&paths, replace)? {
         false if paths.dest.is_dir() => Ok(()),
         must_clear => paths.check_writable(must_clear),
@@ -60,8 +61,13 @@ fn check(paths: &DestinationPaths, replace: bool) -> Result<bool> {
 
 fn make_empty(paths: &DestinationPaths, lock: &Lock, must_clear: bool) -> Result<()> {
     let dest = &paths.dest;
+    let old = receipt::current(paths).filter(|_| must_clear);
+    if let Some(old) = &old {
+        let (holds, dest) = (judge::describe(old, None), escaped(dest.display()));
+        tracing::warn!("removing {holds} from {dest}, although nothing takes its place");
+    }
     if paths.is_into {
-        return into::withdraw(paths, must_clear);
+        return into::withdraw(paths, old.as_ref().map(|old| &*old.record.manifest));
     }
     if must_clear {
         swap::warn_of_mounts(dest);

@@ -1,15 +1,18 @@
 //! Filling a folder that cannot be renamed, such as a mount point, one top-level entry at a time.
 //!
 //! While entries are being moved in or taken out, the next receipt is a journal that names them.
-//! Whoever finds it there removes them all, so the folder ends up whole or empty. Nothing is ever
-//! removed that a receipt does not name.
+//! Whoever finds it there removes them all, so the folder ends up whole or empty. What no receipt
+//! names is removed only from within a replaced folder, and only if the user asked for that.
 
+use std::collections::BTreeSet;
 use std::fs;
-use std::path::Path;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::CWD;
 
 use super::flush::sync_folder;
+use super::mounts::is_mount_point;
 use super::paths::{DestinationPaths, Sidecar};
 use super::remove::remove_tree;
 use super::{modes, receipt};
@@ -33,7 +36,10 @@ pub fn check_only_holds(paths: &DestinationPaths, old: Option<&Manifest>) -> Res
 
 /// Refuses unless `manifest` can be put there, in place of `old` if there is one.
 pub fn check(paths: &DestinationPaths, manifest: &Manifest, old: Option<&Manifest>) -> Result<()> {
-    check_only_holds(paths, old)?;
+    match old.filter(|_| paths.spares_additions) {
+        Some(old) => check_additions_stay(paths, manifest, old)?,
+        None => check_only_holds(paths, old)?,
+    }
     let is_taken = |Entry { path, .. }: &&Entry| {
         path.starts_with(INTO_PREFIX)
             || old.is_none_or(|old| old.entry(path).is_none())
@@ -46,6 +52,70 @@ pub fn check(paths: &DestinationPaths, manifest: &Manifest, old: Option<&Manifes
         .adjust(Setting::Include, format!("leave it out with --include '*' --include '!/{name}'")))
 }
 
+/// A folder with an addition in it cannot go, so the new tree must not need its name.
+fn check_additions_stay(paths: &DestinationPaths, new: &Manifest, old: &Manifest) -> Result<()> {
+    let is_in_the_way = |path: &PathBuf| {
+        let top = path.iter().next().and_then(|name| name.to_str());
+        top.is_some_and(|name| new.entry(name).is_some())
+    };
+    let Some(path) = additions(&paths.dest, old).into_iter().find(is_in_the_way) else {
+        return Ok(());
+    };
+    let path = escaped(paths.dest.join(path).display());
+    Err(Error::new(
+        Kind::Exists,
+        format!("{path} is not onggi's, and is in a folder that has to be replaced"),
+    )
+    .hint("move it away, or use a new volume"))
+}
+
+/// The entries of `manifest` that are in `dest`, parents first, and whether each is a folder there.
+/// No link or mount is followed.
+fn present<'a>(dest: &Path, manifest: &'a Manifest) -> Vec<(&'a Entry, bool)> {
+    let (mut found, mut entered) = (Vec::new(), BTreeSet::new());
+    for entry in manifest.entries() {
+        let path = dest.join(&entry.path);
+        if entry.path.rsplit_once('/').is_none_or(|(parent, _)| entered.contains(parent))
+            && let Ok(metadata) = path.symlink_metadata()
+        {
+            if metadata.is_dir() && !is_mount_point(&path) {
+                entered.insert(entry.path.as_str());
+            }
+            found.push((entry, metadata.is_dir()));
+        }
+    }
+    found
+}
+
+/// What has been put into the folders of a delivered tree, relative to `dest`.
+fn additions(dest: &Path, manifest: &Manifest) -> Vec<PathBuf> {
+    let folders = present(dest, manifest).into_iter().filter(|(_, is_folder)| *is_folder);
+    let folders = folders.filter(|(folder, _)| !is_mount_point(&dest.join(&folder.path)));
+    let children = folders.flat_map(|(folder, _)| {
+        let listing = fs::read_dir(dest.join(&folder.path)).into_iter().flatten().flatten();
+        listing.map(|child| Path::new(&folder.path).join(child.file_name()))
+    });
+    children.filter(|path| path.to_str().and_then(|path| manifest.entry(path)).is_none()).collect()
+}
+
+/// Leaves the folders that hold anything else.
+fn remove_listed(dest: &Path, manifest: &Manifest) -> Result<()> {
+    let found = present(dest, manifest);
+    for (entry, is_folder) in &found {
+        if matches!(entry.node, Node::Folder { mode } if *is_folder && mode & 0o700 != 0o700) {
+            let _ = modes::set(CWD, &dest.join(&entry.path), modes::PRIVATE);
+        }
+    }
+    for (entry, is_folder) in found.into_iter().rev() {
+        let path = dest.join(&entry.path);
+        match if is_folder { fs::remove_dir(&path) } else { fs::remove_file(&path) } {
+            Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => {}
+            removed => removed.at("remove", &path)?,
+        }
+    }
+    Ok(())
+}
+
 /// Moves the entries of the staged `tree` in, and makes `new_receipt` the receipt.
 pub fn commit(
     paths: &DestinationPaths,
@@ -56,7 +126,7 @@ pub fn commit(
     sync: bool,
 ) -> Result<()> {
     check(paths, manifest, old)?;
-    withdraw(paths, old.is_some())?;
+    withdraw(paths, old)?;
     let journal = paths.sidecar(Sidecar::NextReceipt);
     fs::rename(new_receipt, &journal).at("write", &journal)?;
     let move_in = || {
@@ -81,11 +151,14 @@ fn move_entry(entry: &Entry, tree: &Path, dest: &Path) -> Result<()> {
     unsealed.map_or(Ok(()), |mode| modes::set(CWD, &to, mode)).at("set the mode of", &to)
 }
 
-/// Removes the receipt, and with `has_tree` all that it names.
-pub fn withdraw(paths: &DestinationPaths, has_tree: bool) -> Result<()> {
+/// Removes the receipt, and the tree that it names if that is `old`.
+pub fn withdraw(paths: &DestinationPaths, old: Option<&Manifest>) -> Result<()> {
     let receipt = paths.sidecar(Sidecar::Receipt);
-    if !has_tree {
-        return remove_tree(&receipt).at("remove", &receipt);
+    let Some(old) = old else { return remove_tree(&receipt).at("remove", &receipt) };
+    let added = if paths.spares_additions { Vec::new() } else { additions(&paths.dest, old) };
+    for path in added.iter().map(|path| paths.dest.join(path)) {
+        tracing::warn!("removing {}, which was added to the old tree", escaped(path.display()));
+        remove_tree(&path).at("remove", &path)?;
     }
     fs::rename(&receipt, paths.sidecar(Sidecar::NextReceipt)).at("rename", &receipt)?;
     roll_back(paths)
@@ -98,10 +171,7 @@ pub fn roll_back(paths: &DestinationPaths) -> Result<()> {
         return Ok(());
     }
     if let Some(unfinished) = receipt::read(paths, Sidecar::NextReceipt) {
-        for entry in top_level(&unfinished.record.manifest) {
-            let path = paths.dest.join(&entry.path);
-            remove_tree(&path).at("remove", &path)?;
-        }
+        remove_listed(&paths.dest, &unfinished.record.manifest)?;
     }
     fs::remove_file(&journal).at("remove", &journal)
 }

@@ -55,6 +55,9 @@ pub fn occupant(paths: &DestinationPaths) -> Result<Occupant> {
     if !paths.is_occupied()? || is_unfinished() {
         return Ok(Occupant::Nothing);
     }
+    if paths.was_filled_in_place() {
+        return Ok(Occupant::Foreign);
+    }
     if receipt::notes_miss(paths) {
         return Ok(Occupant::WrittenAfterMiss);
     }
@@ -83,6 +86,7 @@ pub async fn judge(
     }
     let options = CompareOptions {
         stop_early: true,
+        ignore_extra: paths.spares_additions && receipt.as_ref().is_some_and(|it| !is_other(it)),
         ignore_modes: receipt.as_ref().is_some_and(|it| !it.keeps_modes),
         is_into: paths.is_into,
     };

@@ -46,13 +46,21 @@ pub struct PublishOptions {
     pub replace: bool,
     /// Fill the destination entry by entry, so that it may be a mount point.
     pub into: bool,
+    /// With `into`: what others have added to a delivered tree is no damage, and is never removed.
+    pub spare_additions: bool,
     pub sync: bool,
     pub lock_timeout: Duration,
 }
 
 impl Default for PublishOptions {
     fn default() -> Self {
-        Self { replace: false, into: false, sync: true, lock_timeout: Duration::from_secs(600) }
+        Self {
+            replace: false,
+            into: false,
+            spare_additions: false,
+            sync: true,
+            lock_timeout: Duration::from_secs(600),
+        }
     }
 }
 
@@ -84,13 +92,14 @@ pub enum Acquired {
 
 /// Makes the refusals that hold whatever the artifact is.
 pub fn precheck(dest: &Path, options: &PublishOptions) -> Result<()> {
-    DestinationPaths::of(dest, options.into)?.is_occupied().map(drop)
+    DestinationPaths::under(dest, options)?.is_occupied().map(drop)
 }
 
 /// How to compare `dir` with a manifest, given how onggi has filled it, if it has.
 pub fn compare_options(dir: &Path) -> CompareOptions {
     CompareOptions {
         stop_early: false,
+        ignore_extra: false,
         ignore_modes: receipt_of(dir).is_some_and(|receipt| !receipt.keeps_modes),
         is_into: DestinationPaths::of(dir, true).is_ok_and(|paths| paths.has(Sidecar::Lock)),
     }
@@ -103,7 +112,7 @@ pub async fn preview(
     wanted: &WantedTree,
     options: &PublishOptions,
 ) -> Result<Preview> {
-    let paths = DestinationPaths::of(dest, options.into)?;
+    let paths = DestinationPaths::under(dest, options)?;
     let Verdict::Needed(old) = judge(op, &paths, wanted, options.replace).await? else {
         return Ok(Preview::Current);
     };
@@ -120,7 +129,7 @@ pub async fn acquire(
     options: &PublishOptions,
     reclaimable: Space,
 ) -> Result<Acquired> {
-    let paths = DestinationPaths::of(dest, options.into)?;
+    let paths = DestinationPaths::under(dest, options)?;
     let lock = match lock_and_recover(op, &paths, options).await {
         // On a volume that is read-only by now, a finished destination is still a success.
         Err(error) if matches!(error.kind, Kind::Denied | Kind::NoSpace) => Err(error),

@@ -9,6 +9,7 @@ use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::{Access, AtFlags, CWD, accessat};
 
+use super::PublishOptions;
 use super::flush::sync_file;
 use super::modes::make_top;
 use super::mounts::is_mount_point;
@@ -27,6 +28,7 @@ pub struct DestinationPaths {
     /// Holds the hidden names. With `is_into` it is the destination itself.
     pub parent: PathBuf,
     pub is_into: bool,
+    pub spares_additions: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -67,7 +69,17 @@ impl DestinationPaths {
             let cause = format!("{} has a name longer than 255 bytes", escaped(dest.display()));
             return Err(Error::invalid(cause).hint("choose a shorter one"));
         }
-        Ok(Self { dest, parent, is_into })
+        Ok(Self { dest, parent, is_into, spares_additions: false })
+    }
+
+    pub fn under(dest: &Path, options: &PublishOptions) -> Result<Self> {
+        let spares_additions = options.into && options.spare_additions;
+        Ok(Self { spares_additions, ..Self::of(dest, options.into)? })
+    }
+
+    /// Whether a destination that is to be renamed has been filled in place instead.
+    pub fn was_filled_in_place(&self) -> bool {
+        !self.is_into && Self::of(&self.dest, true).is_ok_and(|into| into.has(Sidecar::Lock))
     }
 
     pub fn sidecar(&self, what: Sidecar) -> PathBuf {
@@ -134,7 +146,7 @@ impl DestinationPaths {
 
     pub fn foreign(&self) -> Error {
         let dest = escaped(self.dest.display());
-        if !self.is_into && Self::of(&self.dest, true).is_ok_and(|into| into.has(Sidecar::Lock)) {
+        if self.was_filled_in_place() {
             return Error::new(Kind::Exists, format!("{dest} was filled in place"))
                 .adjust(Setting::Destination, "pass --into again, or choose another folder");
         }

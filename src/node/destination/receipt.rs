@@ -120,7 +120,7 @@ pub fn notes_miss(paths: &DestinationPaths) -> bool {
 /// What `dir` was published with, if onggi published this very folder, in either way.
 pub fn receipt_of(dir: &Path) -> Option<Receipt> {
     let dir = fs::canonicalize(dir).ok()?;
-    [false, true]
+    [true, false]
         .into_iter()
         .find_map(|is_into| current(&DestinationPaths::of(&dir, is_into).ok()?))
 }

@@ -17,6 +17,7 @@ use crate::runtime::Operation;
 const OPTIONS: PublishOptions = PublishOptions {
     replace: true,
     into: false,
+    spare_additions: false,
     sync: true,
     lock_timeout: Duration::from_secs(600),
 };

@@ -52,7 +52,7 @@ fn another_or_a_damaged_tree_is_replaced_only_when_asked() {
 
     scene.write("volume/conf/core", "dump");
     scene.run("pull --json --into b volume").fails("exists").says("conf/core is extra");
-    scene.run("pull --into --replace b volume").ok();
+    scene.run("pull --into --replace b volume").ok().says("conf/core");
     assert_filled(&scene, "b", "volume");
 }
 
@@ -76,6 +76,28 @@ fn what_no_receipt_names_is_never_touched() {
     pull.wait().fails("exists");
     assert_eq!(scene.names_in("late"), [".onggi-into-lock", "model.bin"]);
     assert_eq!(scene.read("late/model.bin"), b"trained meanwhile");
+}
+
+#[test]
+fn undoing_a_killed_run_takes_only_its_own_files() {
+    let scene = Scene::with_variants();
+    scene.run("pull --into a volume").ok();
+    let receipt = scene.path("volume/.onggi-into-receipt");
+    fs::rename(&receipt, receipt.with_file_name(".onggi-into-receipt-next")).unwrap();
+    scene.write("volume/conf/notes", "mine");
+    scene.run("pull --json --into b volume").fails("exists");
+    assert_eq!(scene.names_in("volume/conf"), ["notes"]);
+}
+
+#[test]
+fn a_receipt_from_before_the_folder_was_filled_in_place_counts_for_nothing() {
+    let scene = Scene::with_variants();
+    scene.run("pull a out").ok();
+    fs::remove_dir_all(scene.path("out/conf")).unwrap();
+    fs::remove_file(scene.path("out/model.bin")).unwrap();
+    let digest = scene.run("pull --json --into b out").ok().json()["manifest"].clone();
+    assert_eq!(scene.run("inspect --json --dir out").ok().json()["manifest"], digest);
+    scene.run("pull --json --replace a out").fails("exists").says("--into");
 }
 
 #[test]
@@ -112,7 +134,7 @@ fn a_kill_or_a_failure_at_any_step_of_a_replacement_needs_no_cleanup() {
     // The steps in order, each by its call and the path that it takes away.
     let steps = [
         ("rename", receipt.into()),
-        ("unlink", conf.into()),
+        ("(rmdir|unlink)", conf.into()),
         ("unlink", model.into()),
         ("unlink", journal.into()),
         ("rename", staged("receipt")),

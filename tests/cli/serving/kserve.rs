@@ -61,6 +61,21 @@ fn a_rerun_keeps_its_files_or_follows_the_ref() {
 }
 
 #[test]
+fn what_the_server_has_written_is_neither_in_the_way_nor_removed() {
+    let scene = scene();
+    let run = |name| scene.run(&format!("kserve --json onggi://{name} models"));
+    run("a").ok();
+    scene.write("models/__pycache__/model.pyc", "theirs");
+    let nested = scene.write("models/conf/notes", "theirs");
+    assert_eq!(run("a").ok().stat("base_bytes"), 0);
+    run("b").fails("exists").says("conf/notes");
+    std::fs::remove_file(nested).unwrap();
+    run("b").ok();
+    scene.assert_same("b/conf", "models/conf");
+    assert_eq!(scene.read("models/__pycache__/model.pyc"), b"theirs");
+}
+
+#[test]
 fn a_mistake_in_any_pair_is_refused_before_anything_is_fetched() {
     let scene = scene();
     for (words, text) in [

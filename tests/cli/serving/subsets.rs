@@ -99,9 +99,10 @@ fn matching_nothing_fails_and_an_idle_pattern_is_warned_of() {
         scene.run(&format!("{command} --json --include rank[")).fails("invalid_input");
     }
     scene.run("pull --json --allow-miss --include rank9 tp models/out").fails("not_found");
+    scene.run("pull --json --include *.json --include /rank9/ tp models/out").fails("not_found");
     assert!(!scene.exists("models"));
     scene.assert_no_payload_read();
-    scene.run("pull --include rank9 --include *.json tp out").ok().says("'rank9' matches nothing");
+    scene.run("pull --include *.pt --include *.json tp out").ok().says("'*.pt' matches nothing");
 }
 
 #[test]

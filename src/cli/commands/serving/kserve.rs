@@ -68,8 +68,13 @@ impl Kserve {
             None => None,
         };
         // The initializer runs again when its pod restarts, perhaps after the ref has moved, and
-        // nobody is there to pass a flag.
-        let destination = PublishOptions { into: true, replace: true, ..PublishOptions::default() };
+        // nobody is there to pass a flag. The model server may have written to the volume.
+        let destination = PublishOptions {
+            into: true,
+            replace: true,
+            spare_additions: true,
+            ..PublishOptions::default()
+        };
         let options = DeliveryOptions { destination, ..DeliveryOptions::default() };
         let keep_outside = [("store", global.store.folder()?), ("cache", self.sources.cache.dir())];
         let mut choices = Vec::new();
