@@ -122,7 +122,12 @@ impl Scanner<'_> {
         let is_lost_and_found = |child: &DirEntry| {
             child.file_name() == LOST_AND_FOUND && child.file_type().is_ok_and(|it| it.is_dir())
         };
-        if children.iter().any(is_ours) {
+        // It is there only while entries are being moved in or taken out.
+        let journal = format!("{INTO_PREFIX}receipt-next");
+        if children.iter().any(|child| child.file_name() == *journal) {
+            let hint = "run the command that was filling it again, or wait for it to finish";
+            return Err(refusal(self.root, "is only partly filled", hint));
+        } else if children.iter().any(is_ours) {
             children.retain(|child| !is_ours(child) && !is_lost_and_found(child));
         } else if matches!(&children[..], [only] if is_lost_and_found(only)) {
             let hint = "check that the right volume is mounted, and once it holds the files, \

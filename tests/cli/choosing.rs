@@ -214,6 +214,7 @@ fn a_miss_leaves_an_empty_destination() {
     assert_eq!((&hit["ready"], hit.get("miss")), (&json!(true), None));
     scene.assert_same("a", "miss-0");
     scene.run(&format!("{MAYBE} --dir miss-0 other/*")).fails("exists");
+    scene.run(&format!("{MAYBE} --plan-only --dir miss-0 other/*")).fails("exists");
 }
 
 #[test]

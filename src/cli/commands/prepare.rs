@@ -8,6 +8,7 @@ use crate::cli::invocation::Invocation;
 use crate::cli::miss::leave_empty;
 use crate::cli::selection::{CandidateArgs, SelectionArgs, ToleranceArgs, show_selection};
 use crate::error::Result;
+use crate::ops::deliver::preview_empty;
 use crate::ops::prepare::{plan, prepare, unless_missed};
 use crate::ops::select::{Query, Selection};
 use crate::text::size;
@@ -63,6 +64,9 @@ impl Prepare {
             dest => {
                 let plan = plan(op, &sources, &query, dest, &options, on_selection).await;
                 let Some(plan) = unless_missed(plan, tolerance)? else {
+                    if let Some(dest) = dest {
+                        preview_empty(op, dest, &options).await?;
+                    }
                     output.set("miss", &true);
                     output.sum_up("plan: a miss, which would leave the destination empty");
                     return Ok(());

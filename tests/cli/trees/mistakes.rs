@@ -191,4 +191,7 @@ fn what_into_keeps_at_the_top_of_a_volume_is_left_out() {
     sandbox.run("pull cache out").ok();
     assert_eq!(sandbox.names_in("out"), ["kernel.blob", "sub"]);
     assert_eq!(sandbox.names_in("out/sub"), [".onggi-into-lock"]);
+
+    sandbox.write("src/.onggi-into-receipt-next", "");
+    sandbox.run("push --json src").fails("invalid_input").says("partly filled");
 }
