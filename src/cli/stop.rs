@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::commands::Command;
 use super::invocation::Invocation;
@@ -49,8 +49,13 @@ pub async fn supervise(invocation: &Arc<Invocation>, scope: Scope, command: Comm
     let in_haste =
         outcome.as_ref().is_err_and(|e| matches!(e.kind, Kind::Cancelled | Kind::Unavailable));
     let patience = if in_haste { HASTY_CLEANUP_TIMEOUT } else { CLEANUP_TIMEOUT };
+    let clean_up = async {
+        scope.finish(patience).await;
+        // A daemon's own operations have been cancelled with it.
+        let _ = timeout(HASTY_CLEANUP_TIMEOUT, invocation.op.runtime().cleaned_up()).await;
+    };
     tokio::select! {
-        _ = scope.finish(patience) => {}
+        () = clean_up => {}
         _ = signalled, if signal.is_none() => {}
     }
     invocation.stamp_stats(invocation.op.traffic().usage());

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use serde_json::Value;
 
 use super::document::{FieldValue, RawField};
 use super::{Assignment, MAX_PROFILE_BYTES, Profile, encoding, json, yaml};
@@ -52,20 +51,6 @@ pub fn parse(bytes: &[u8], sets: &[Assignment]) -> Result<Profile> {
     let mut fields = collect(items)?;
     fields.extend(sets.iter().map(|set| (set.field().into(), set.item())));
     build(&fields)
-}
-
-/// As [`parse`], for a request inside a Kubernetes object. Errors name no line.
-pub fn from_json(value: &Value, sets: &[Assignment]) -> Result<Profile> {
-    if !value.is_object() {
-        return Err(Error::invalid("the profile is not a mapping of keys to values")
-            .hint("write fields such as `device: rngd`"));
-    }
-    parse(value.to_string().as_bytes(), sets).map_err(|error| {
-        match error.cause.strip_prefix("line 1: ") {
-            Some(cause) => Error { cause: cause.replace(", first on line 1", ""), ..error },
-            None => error,
-        }
-    })
 }
 
 fn collect(items: Vec<RawField>) -> Result<RawFields> {

@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 pub use assignment::Assignment;
-pub use fields::{from_json, parse};
+pub use fields::parse;
 pub use matching::{Mismatch, mismatches};
 
 use crate::digest::Digest;

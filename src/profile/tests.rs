@@ -235,15 +235,6 @@ fn assignments_change_and_test_an_existing_profile() {
 }
 
 #[test]
-fn a_json_value_is_read_like_a_file_without_lines() {
-    let mut value = json!(sample());
-    value["sdk"] = json!(2.1);
-    assert_eq!(from_json(&value, &sets(&["sdk=2026.4.0"])).unwrap(), sample());
-    assert!(from_json(&value, &[]).unwrap_err().cause.starts_with("sdk is '2.1'"));
-    assert!(from_json(&json!("sdk: 1"), &[]).unwrap_err().cause.contains("not a mapping"));
-}
-
-#[test]
 fn json_keeps_its_lines_and_the_spaces_inside_its_strings() {
     let commented = format!("/* one\n   둘 */\n{}", json());
     assert_refused(commented.replace("\"tp\": 1", "\"tp\": 0"), "line 15: tp is '0'");

@@ -27,7 +27,7 @@ pub use handle::StoreHandle;
 pub use lease::Lease;
 pub use marks::Marks;
 pub use packs::{BRIDGED_GAP, PACK_BYTES_AT_ONCE, PackTables, coalesce, damaged_frame};
-pub use records::{REPAIR_HINT, RecordSearch, StoredRecord};
+pub use records::{REPAIR_HINT, RecordSearch};
 pub use refs::{Found, History, Version, histories_of};
 pub use safety::{Safety, Step};
 pub use signatures::Signatures;
