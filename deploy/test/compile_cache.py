@@ -74,3 +74,7 @@ def check_all(store: Store, python: Path) -> None:
     check(second.engine["output"] == first.warm_up["output"], "it computes the same", second)
     is_idle = second.save["stats"]["written_bytes"] == 0 and caches(store) == saved
     check(is_idle, "it uploads nothing", second)
+
+    again = Pod(cluster.restart_sandbox(ready))
+    is_warm = again.restore["ready"] and not again.warm_up["compiled"]
+    check(is_warm, "the first pod restarts over the cache that it compiled", again)
