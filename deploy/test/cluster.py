@@ -248,3 +248,6 @@ def explain() -> None:
     ):
         done = attempt("kubectl", *line.split())
         print(f"$ kubectl {line}\n{done.stdout}{done.stderr}", file=sys.stderr)
+    if (log := scratch("s3") / "log").exists():
+        lines = log.read_text(errors="replace").splitlines()[-15:]
+        print("The end of the S3 server's log:", *lines, sep="\n", file=sys.stderr)

@@ -1,6 +1,7 @@
 """An S3 store that both the checks and the pods reach, and builds to put into it."""
 
 import copy
+import fcntl
 import hashlib
 import json
 import os
@@ -12,8 +13,25 @@ import cluster
 from cluster import CHECKOUT, Json, run
 from network import Relay
 
-# The network namespace is ours alone, so any port is free.
-S3_PORT = 25000
+
+def claim_port() -> int:
+    """One that no other run on this machine gets until this process ends.
+
+    Any port is free in our network namespace. But SeaweedFS's parts talk through sockets in the
+    machine's /tmp that are named after their ports, and two servers that share those mix their data.
+    """
+    for port in range(11000, 12000, 10):
+        claim = os.open(f"/tmp/onggi-test-port-{port}.lock", os.O_RDONLY | os.O_CREAT, 0o644)
+        try:
+            fcntl.flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(claim)
+        else:
+            return port
+    raise cluster.Failure("other runs hold every port")
+
+
+S3_PORT = claim_port()
 
 
 class Store:
