@@ -113,16 +113,6 @@ impl Subset {
         self.files.is_none()
     }
 
-    /// Names the tree: equal for equal entries, whatever the artifact, its profile or the patterns.
-    /// It is the digest that the tree would have if it were pushed without a profile.
-    pub fn key(&self) -> Digest {
-        if self.manifest.profile().is_none() {
-            return self.manifest.digest();
-        }
-        let plain = Manifest::new(self.manifest.entries().to_vec(), None);
-        plain.expect("the entries have been checked").digest()
-    }
-
     /// A record of the subset, from one of the artifact. It names only the streams that it needs.
     pub fn narrow(&self, record: &Arc<Record>) -> Arc<Record> {
         assert_eq!(record.digest(), self.artifact(), "the record is of another artifact");
@@ -270,13 +260,5 @@ mod tests {
         for patterns in ["", "#r0", "r[0", "r{0"] {
             assert_eq!(subset(RANKS, patterns).unwrap_err().kind, Kind::InvalidInput, "{patterns}");
         }
-    }
-
-    #[test]
-    fn the_key_follows_the_entries_alone() {
-        let key = |names, patterns| subset(names, patterns).unwrap().key();
-        assert_eq!(key(RANKS, "r1"), key("r1/ r1/w", "*"));
-        assert_eq!(key(RANKS, "r1"), key(RANKS, "/r1/w"));
-        assert_ne!(key(RANKS, "r1"), key(RANKS, "*"));
     }
 }
