@@ -1,6 +1,7 @@
 """What the API server, `access` and the trusted keys refuse."""
 
 import json
+import os
 
 import cluster
 from cluster import Json, check, hashes_in, kubectl, name, run, scratch
@@ -44,19 +45,34 @@ def check_validation() -> None:
 def check_writers() -> None:
     bound = f"--bound-object-kind Pod --bound-object-name {name(agent_on('node1'))}"
     token = kubectl(f"create token onggi-agent -n {SYSTEM} {bound}").strip()
-    patch = "--dry-run=server --type merge --subresource status -p"
 
-    def report(node: str) -> str:
-        return refusal(
-            f"--token {token} patch artifactnode {node} {patch}", '{"status":{"inUse":["a/b"]}}'
-        )
+    def report(node: str) -> int:
+        """Not by kubectl, which would first read the object. An agent may not."""
+        (server,) = json.loads(kubectl("config view --minify -o json"))["clusters"]
+        path = f"apis/onggi.io/v1alpha1/artifactnodes/{node}/status?dryRun=All"
+        headers = (f"Authorization: Bearer {token}", "Content-Type: application/merge-patch+json")
+        flags = ["-sS", "-o", "/dev/null", "-w", "%{http_code}", "-X", "PATCH"]
+        flags += ["--cacert", f"{os.environ['KUBE_STATE']}/certs/apiserver.crt"]
+        flags += ["-H", headers[0], "-H", headers[1], "-d", '{"status": {"inUse": ["a/b"]}}']
+        return int(run("curl", *flags, f"{server['cluster']['server']}/{path}"))
 
-    is_confined = not report("node1") and "only for its own node" in report("node2")
-    check(is_confined, "an agent's token reports for its own node and no other", report("node1"))
+    codes = report("node1"), report("node2")
+    check(codes == (200, 403), "an agent's token reports for its own node and no other", codes)
     said = refusal(f"--token {token} label --dry-run=server node node1 onggi.io/a.b=warm")
     check("forbidden" in said, "it cannot label a node", said)
-    said = refusal(f"patch artifactset llama {patch}", '{"status":{"warmNodes":9}}')
+    patch = "patch artifactset llama --dry-run=server --type merge --subresource status -p"
+    said = refusal(patch, '{"status":{"warmNodes":9}}')
     check("only onggi's controller" in said, "nobody else can write a set's status", said)
+
+    # In the group of administrators, so that only the admission policies can refuse.
+    acting = f"--as system:serviceaccount:{SYSTEM}:onggi-controller --as-group system:masters"
+    for line, text in {
+        "label node node1 pool=a": "only a node's labels",
+        "taint node node1 a=b:NoSchedule": "only a node's labels",
+        "create job any --image busybox:local -n default": "only in namespaces that have access",
+    }.items():
+        said = refusal(f"{line} {acting} --dry-run=server")
+        check(text in said, f"the controller's account may not {line}", said)
 
 
 def guards(fleet: Fleet) -> None:

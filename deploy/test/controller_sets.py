@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import cluster
 from cluster import CHECKOUT, Json, get, is_ready, kubectl, name, wait_for
-from fleet import FIRMWARES, SYSTEM, Fleet, pod_spec
+from fleet import SYSTEM, Fleet, pod_spec
 
 PRODUCT = "furiosa.ai/npu.product=rngd"
 CONTROLLER = f"-n {SYSTEM} deployment/onggi-controller"
@@ -34,7 +34,7 @@ def artifact_set(title: str, **spec: object) -> Json:
 
 
 def apply_set(title: str, **spec: object) -> None:
-    kubectl(f"label --overwrite nodes {PRODUCT}", *FIRMWARES)
+    kubectl(f"label --overwrite nodes --all {PRODUCT}")
     kubectl("apply -f -", stdin=json.dumps(artifact_set(title, **spec)))
 
 

@@ -65,7 +65,7 @@ pub struct ArtifactSetSpec {
     pub request: Option<Request>,
     /// For each field of the request that differs among nodes, the node label that gives it.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    #[schemars(extend("maxProperties" = 32))]
+    #[schemars(transform = bound_map)]
     pub from_node_labels: BTreeMap<String, String>,
     /// Also accept a larger batch and sequence. The smallest shape wins.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -75,6 +75,7 @@ pub struct ArtifactSetSpec {
     pub prefer: Option<TieBreak>,
     /// The labels that a node must have. Without any, every node is selected.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(transform = bound_map)]
     pub node_selector: Labels,
     /// How many nodes of each variant to keep warm, beyond those on which the set is in use.
     #[serde(default)]
@@ -106,28 +107,28 @@ pub struct Request {
     pub model_source: Digest,
     pub options: Digest,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schemars(length(min = 1))]
+    #[schemars(length(min = 1, max = 512))]
     pub device: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schemars(length(min = 1))]
+    #[schemars(length(min = 1, max = 512))]
     pub runtime: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schemars(length(min = 1))]
+    #[schemars(length(min = 1, max = 512))]
     pub sdk: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schemars(length(min = 1))]
+    #[schemars(length(min = 1, max = 512))]
     pub compiler: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schemars(length(min = 1))]
+    #[schemars(length(min = 1, max = 512))]
     pub firmware: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schemars(length(min = 1))]
+    #[schemars(length(min = 1, max = 512))]
     pub format: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schemars(length(min = 1))]
+    #[schemars(length(min = 1, max = 512))]
     pub layout: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schemars(length(min = 1))]
+    #[schemars(length(min = 1, max = 512))]
     pub topology: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = u32::MAX))]
@@ -139,6 +140,7 @@ pub struct Request {
     #[schemars(range(min = 1, max = u32::MAX))]
     pub sequence: Option<i64>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(transform = bound_map)]
     pub extra: BTreeMap<String, String>,
 }
 
@@ -187,6 +189,9 @@ pub struct Variant {
     /// The fields of the request that the nodes' labels gave.
     #[serde(default)]
     pub fields: FieldValues,
+    /// A hash of the request that was resolved. A build is never given out for another.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub request_hash: Option<String>,
     pub state: VariantState,
     /// What a new pod on those nodes gets.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -257,6 +262,12 @@ impl ArtifactSetSpec {
         self.node_selector.iter().all(|(key, value)| labels.get(key) == Some(value))
     }
 
+    pub fn request_hash(&self) -> Option<String> {
+        let request = (self.request.as_ref()?, self.allow_padding.unwrap_or(false));
+        let text = serde_json_canonicalizer::to_vec(&request).expect("a request is plain data");
+        Some(Digest::of(&text).hex()[..16].into())
+    }
+
     pub fn node_fields(&self) -> NodeFields {
         self.from_node_labels.clone().into()
     }
@@ -275,6 +286,12 @@ pub fn fit_label(name: &str) -> String {
     let hash = &Digest::of(name.as_bytes()).hex()[..20];
     let start: String = name.chars().take(MAX_LABEL_NAME - hash.len() - 1).collect();
     format!("{start}_{hash}")
+}
+
+/// Every agent keeps every set in memory.
+fn bound_map(schema: &mut Schema) {
+    schema.insert("maxProperties".into(), 32.into());
+    schema.insert("additionalProperties".into(), json!({"type": "string", "maxLength": 512}));
 }
 
 /// The rules across fields, which the API server checks at `kubectl apply`.

@@ -47,7 +47,62 @@ spec:
     - expression: request.userInfo.username == '{{ $account }}onggi-controller'
       message: only onggi's controller may write an ArtifactSet's status
       reason: Forbidden
-{{- range list "onggi-agent-own-node" "onggi-set-status" }}
+---
+# RBAC can only allow it to patch the whole node.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: onggi-controller-nodes
+  labels:
+    {{- include "onggi.labels" . | nindent 4 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: ["*"]
+        operations: [UPDATE]
+        resources: [nodes]
+  matchConditions:
+    - name: is-controller
+      expression: request.userInfo.username == '{{ $account }}onggi-controller'
+  validations:
+    - expression: >-
+        object.spec == oldObject.spec
+        && object.metadata.?annotations.orValue({}) == oldObject.metadata.?annotations.orValue({})
+        && [object, oldObject].all(node, node.metadata.?labels.orValue({}).all(key,
+        key.startsWith('onggi.io/')
+        || object.metadata.?labels[?key] == oldObject.metadata.?labels[?key]))
+      message: the controller may change only a node's labels under onggi.io/
+      reason: Forbidden
+---
+# Whoever can create a Job has the rights of any service account in its namespace.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: onggi-controller-jobs
+  labels:
+    {{- include "onggi.labels" . | nindent 4 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [batch]
+        apiVersions: ["*"]
+        operations: [CREATE]
+        resources: [jobs]
+  matchConditions:
+    - name: is-controller
+      expression: request.userInfo.username == '{{ $account }}onggi-controller'
+  validations:
+    - expression: >-
+        !request.namespace.startsWith('kube-') && request.namespace != '{{ .Release.Namespace }}'
+        {{- if not (hasKey .Values.access "*") }}
+        && request.namespace in {{ keys .Values.access | sortAlpha | toJson }}
+        {{- end }}
+      message: the controller may create Jobs only in namespaces that have access, and not in its own or kube-*
+      reason: Forbidden
+{{- range list "onggi-agent-own-node" "onggi-set-status" "onggi-controller-nodes" "onggi-controller-jobs" }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

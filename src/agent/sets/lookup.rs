@@ -28,7 +28,9 @@ pub fn manifest_for(
                 .hint(format!("give the pod a node affinity for {}", set.node_label())));
         }
         let fields = set.spec.node_fields().values(labels)?;
-        let Some(variant) = set.variants().iter().find(|variant| variant.fields == fields) else {
+        let request_hash = set.spec.request_hash();
+        let mut current = set.variants().iter().filter(|it| it.request_hash == request_hash);
+        let Some(variant) = current.find(|variant| variant.fields == fields) else {
             return Err(Error::new(Kind::Unavailable, "it has not been resolved for this node")
                 .hint("if this lasts, check that onggi's controller is running")
                 .transient());
@@ -74,6 +76,8 @@ mod tests {
                 {"fields": {"firmware": "1"}, "state": "Warming", "nodes": 1,
                  "manifest": BUILD, "ref": "prod/one", "next": Digest([2; 32])},
                 {"fields": {"firmware": "2"}, "state": "Failed", "nodes": 1, "message": "oom"},
+                {"fields": {"firmware": "4"}, "state": "Ready", "nodes": 1,
+                 "manifest": BUILD, "ref": "prod/one", "requestHash": "of an earlier request"},
             ]},
         });
         let grant = Access::from_json(access).unwrap().grant("team-a");
@@ -100,6 +104,7 @@ mod tests {
             (json!({"npu": "yes"}), "no label fw", false),
             (json!({"npu": "yes", "fw": "2"}), "(Failed): oom", false),
             (json!({"npu": "yes", "fw": "3"}), "not been resolved", true),
+            (json!({"npu": "yes", "fw": "4"}), "not been resolved", true),
         ] {
             let error = look_up(r#"{"*": ["*"]}"#, labels).unwrap_err();
             assert!(error.to_string().contains(expected) && error.transient == waits, "{error}");

@@ -100,6 +100,8 @@ impl Sets {
             .modify(|set| {
                 set.managed_fields_mut().clear();
                 set.annotations_mut().clear();
+                set.labels_mut().clear();
+                set.spec.candidates = Vec::new();
             })
             .default_backoff()
             .reflect(writer);

@@ -15,6 +15,7 @@ use crate::kubernetes::api_error;
 use crate::kubernetes::artifact_node::{ArtifactNode, NodeReport, WarmOrder, WarmResult};
 use crate::kubernetes::artifact_set::{ArtifactSet, set_key};
 
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(10);
 const WRITE_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// Every list is sorted, so that an unchanged node gives an equal report.
@@ -66,6 +67,10 @@ impl Reporter {
         let failure = outcome.err().filter(|error| error.kind != Kind::Exists).map(|it| it.cause);
         if let Some(cause) = failure.as_ref().filter(|_| failure != self.last_failure) {
             tracing::warn!("{cause}");
+        }
+        // A whole fleet tends to be refused at once.
+        if failure.is_some() {
+            tokio::time::sleep(PAUSE_AFTER_FAILURE).await;
         }
         self.last_failure = failure;
     }

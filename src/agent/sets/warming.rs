@@ -9,7 +9,7 @@ use tokio::sync::Notify;
 
 use super::{SetTrees, SetVolume};
 use crate::digest::Digest;
-use crate::error::{Error, Result};
+use crate::error::{Kind, Result};
 use crate::kubernetes::artifact_node::{WarmOrder, WarmResult};
 use crate::kubernetes::artifact_set::set_key;
 use crate::runtime::Task;
@@ -58,8 +58,9 @@ impl Warming {
                 set: order.set.clone(),
                 manifest: order.manifest,
                 error: error.map(|error| error.cause.clone()),
-                // For a subset, the fault may be that `include` matches nothing in the new build.
-                damaged: order.whole && error.is_some_and(Error::is_damage),
+                // For a subset, what is not found may be the paths in `include`.
+                damaged: error
+                    .is_some_and(|it| it.is_damage() && (order.whole || it.kind != Kind::NotFound)),
             })
         };
         orders.iter().zip(&needs).filter_map(result).collect()
@@ -69,7 +70,7 @@ impl Warming {
         let outcome = Arc::new(Mutex::new(None));
         let (trees, changed, shared) = (self.trees.clone(), self.changed.clone(), outcome.clone());
         let task = Task::spawn(async move {
-            let mut delay = FIRST_RETRY;
+            let (mut delay, mut last_kind) = (FIRST_RETRY, None);
             let _held = loop {
                 let error = match trees.hold(manifest, &include).await {
                     Ok(held) => break held,
@@ -77,7 +78,10 @@ impl Warming {
                 };
                 tracing::warn!("cannot warm {manifest}: {}", error.cause);
                 let wait = if error.is_damage() { RETRY_DAMAGED } else { delay };
-                *shared.lock() = Some(Err(error));
+                // The text may hold figures that move, and each new one would be written to the API.
+                if last_kind.replace(error.kind) != Some(error.kind) {
+                    *shared.lock() = Some(Err(error));
+                }
                 changed.notify_one();
                 tokio::time::sleep(wait).await;
                 delay = (2 * delay).min(LONGEST_RETRY);
@@ -106,7 +110,7 @@ mod tests {
     use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
     use super::*;
-    use crate::error::Kind;
+    use crate::error::Error;
 
     #[derive(Default)]
     struct FakeTrees {
@@ -191,5 +195,19 @@ mod tests {
         assert_eq!(warming.carry_out(&order(false), &volumes), []);
         assert_eq!(settle(&mut warming, &order(false), &volumes).await.len(), 1);
         assert_eq!(trees.held(), [(BUILD, vec!["rank0/".to_owned()])]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_subset_blames_the_build_for_damage_but_not_for_paths_that_it_lacks() {
+        for (kind, damaged) in [(Kind::Corrupt, true), (Kind::NotFound, false)] {
+            let trees = Arc::new(FakeTrees { failure: Some(kind).into(), ..FakeTrees::default() });
+            let mut warming = Warming::new(trees, Arc::default());
+            let volume = SetVolume {
+                namespace: "a".into(),
+                set: "llama".into(),
+                include: vec!["rank0/".into()],
+            };
+            assert_eq!(settle(&mut warming, &order(false), &[volume]).await[0].damaged, damaged);
+        }
     }
 }

@@ -85,7 +85,14 @@ struct Planner<'a> {
 
 pub fn plan(observed: &Observed) -> Plan {
     let fleet = observed.fleet;
-    let running = fleet.jobs.values().filter(|job| ***job == JobState::Running).count();
+    // Anyone can give a Job our label, which must not take a slot from outside `access`.
+    let has_access = |key: &str| {
+        let namespace = key.split('/').next().unwrap_or_default();
+        !observed.access.grant(namespace).patterns().is_empty()
+    };
+    let jobs =
+        fleet.jobs.iter().filter(|(key, job)| ***job == JobState::Running && has_access(key));
+    let running = jobs.count();
     let mut planner = Planner {
         observed,
         free_job_slots: observed.max_compile_jobs.saturating_sub(running),

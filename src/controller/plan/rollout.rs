@@ -58,6 +58,8 @@ impl<'a> Planner<'a> {
             Some((Outcome::Outage(_), _)) | None => {}
         }
 
+        variant.request_hash = input.set.spec.request_hash();
+
         let mut warm_spares = 0;
         if let Some(manifest) = variant.manifest {
             let placement = self.place(input, manifest);
@@ -69,7 +71,7 @@ impl<'a> Planner<'a> {
                 None => warming_progress(input, &placement, manifest),
             };
         }
-        // The build that was good stays, so that a bad push or edit stops no pod from starting.
+        // The build that was good stays, so that a bad push stops no pod from starting.
         if let Some(Answer { outcome: Outcome::Unusable(reason), .. }) = input.answer {
             (variant.state, variant.job, variant.message) =
                 (VariantState::Failed, None, reason.clone());
@@ -77,12 +79,13 @@ impl<'a> Planner<'a> {
         DecidedVariant { status: variant, warm_spares }
     }
 
-    /// The last status, unless access to its build or trust in it has been withdrawn.
+    /// The last status, unless it was for another request, or access or trust has been withdrawn.
     fn carried_over(&self, input: &VariantInput) -> Variant {
         let grant = self.observed.access.grant(&input.set.namespace().unwrap_or_default());
         let is_allowed = |name: &String| name.parse().is_ok_and(|name| grant.allows(&name));
         let still_stands = |old: &&Variant| {
-            old.found_by.as_ref().is_none_or(is_allowed)
+            old.request_hash == input.set.spec.request_hash()
+                && old.found_by.as_ref().is_none_or(is_allowed)
                 && old.manifest.is_none_or(|it| !self.observed.answers.untrusted.contains(&it))
         };
         let variant = input.previous().filter(still_stands).cloned().unwrap_or_else(|| Variant {
@@ -99,14 +102,14 @@ impl<'a> Planner<'a> {
             if variant.next.replace(build.manifest) != variant.next {
                 variant.next_since = None;
             }
-            let since = variant.next_since.get_or_insert_with(|| self.observed.stamp());
-            // No node can fetch during an outage, so the wait starts again after one.
-            let waited = match condition(input.set, STORE_REACHABLE) {
-                Some(store) if store.status == "True" => {
-                    self.observed.seconds_since((&*since).max(&store.last_transition_time))
-                }
-                _ => 0,
-            };
+            // No node can fetch during an outage, so one that has just ended is not counted.
+            let outage = condition(input.set, STORE_REACHABLE).filter(|it| it.status == "False");
+            let now = self.observed.stamp();
+            if let (Some(since), Some(outage)) = (&mut variant.next_since, outage) {
+                let lost = now.0.duration_since(outage.last_transition_time.0);
+                since.0 = (since.0 + lost).min(now.0);
+            }
+            let waited = self.observed.seconds_since(variant.next_since.get_or_insert(now));
             let placement = self.place(input, manifest);
             let is_overdue = waited >= input.set.spec.switch_timeout_seconds.into()
                 && damage(input.key, &placement, build.manifest).is_none();

@@ -67,6 +67,9 @@ pub fn compose(
     if outage.is_some() {
         message += "; the store cannot be used";
     }
+    if observed.answers.pin_refusal.is_some() {
+        message += "; not kept from gc";
+    }
     let conditions = vec![
         make(READY, reason == READY, reason, message),
         match outage {

@@ -156,6 +156,13 @@ impl Lookup<'_> {
                 None => return Ok((Outcome::Unusable("its refs keep moving".into()), false)),
             },
             Err(error) if error.kind == Kind::NoMatch => {
+                // A build that cannot be read may be the very one that is wanted.
+                for rejected in &selection.rejected {
+                    if let Some(error) = &rejected.error {
+                        let reason = format!("{} cannot be read: {error}", rejected.label());
+                        return Ok((Outcome::Unusable(reason), false));
+                    }
+                }
                 let warning = query.request.warning().map(|it| format!("; {}", it.cause));
                 Outcome::Miss(error.cause + &warning.unwrap_or_default())
             }

@@ -223,3 +223,16 @@ async fn a_poll_that_finds_nothing_moved_reads_no_manifest() {
     resolver.poll_once(&wanted, &[]).await;
     assert_eq!(scene.metrics.store_requests.get() - before, 2, "the header, and one listing");
 }
+
+#[tokio::test]
+async fn a_build_that_cannot_be_read_is_no_miss() {
+    let scene = Scene::new();
+    scene.push("prod/a", "1", "a").await;
+    for record in std::fs::read_dir(scene.folder.path().join("store/records")).unwrap() {
+        std::fs::remove_file(record.unwrap().path()).unwrap();
+    }
+    for candidate in ["prod/*", "prod/a"] {
+        let outcome = scene.resolver().ask(&question(&[candidate], Some("1")), &[]).await;
+        assert!(matches!(outcome, Outcome::Unusable(_)), "{candidate}: {outcome:?}");
+    }
+}

@@ -100,3 +100,12 @@ fn a_job_that_cannot_be_created_is_tried_again_after_a_pause() {
     world.wait(1);
     assert_eq!((world.variant("2").state, world.launched.len()), (Compiling, 2));
 }
+
+#[test]
+fn jobs_in_a_namespace_without_access_take_no_slot() {
+    let mut world = World::new(&["2"]);
+    world.fleet.jobs.extend(["b/1", "b/2"].map(|key| (key.into(), JobState::Running.into())));
+    world.add_set("llama", json!({"compile": {"cronJob": "cc"}}));
+    world.settle();
+    assert_eq!(world.launched.len(), 1);
+}

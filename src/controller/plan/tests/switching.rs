@@ -169,3 +169,27 @@ fn a_pin_that_is_refused_is_told_once_and_stops_nothing() {
     assert_eq!((world.condition("Pinned")[0], world.condition("Ready")[0]), ("False", "True"));
     assert_eq!(world.events, ["Resolved", "Switched", "PinRefused"]);
 }
+
+#[test]
+fn short_outages_do_not_hold_the_switch_up_for_ever() {
+    let mut world = held_up();
+    for _ in 0..2 {
+        assert_eq!(builds(&world), (Some(OLD), Some(NEW)));
+        world.publish("1", Outcome::Outage("down".into()));
+        world.wait(5);
+        world.publish("1", found(NEW));
+        world.wait(50);
+    }
+    assert_eq!(builds(&world), (Some(NEW), None));
+}
+
+#[test]
+fn a_build_is_not_given_out_for_a_request_that_has_changed() {
+    for (outcome, expected) in [(found(OTHER), Some(OTHER)), (Outcome::Outage("down".into()), None)]
+    {
+        let mut world = held_up();
+        world.set().spec.request.as_mut().unwrap().sdk = Some("later".into());
+        world.publish("1", outcome);
+        assert_eq!(builds(&world), (expected, None));
+    }
+}
