@@ -2,6 +2,11 @@
 //!
 //! docs/architecture.md gives the modules' layers, and the test in `layers` holds them to it.
 
+#![cfg_attr(
+    not(feature = "kubernetes"),
+    allow(dead_code, unused_imports, reason = "some of the core serves only the agent")
+)]
+
 #[cfg(feature = "kubernetes")]
 mod agent;
 mod backend;

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-
 use super::document::{FieldValue, RawField};
 use super::{Assignment, MAX_PROFILE_BYTES, Profile, encoding, json, yaml};
 use crate::error::{Error, Result, Setting};
