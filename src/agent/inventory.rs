@@ -10,9 +10,9 @@ use tokio::net::UnixStream;
 
 use super::Agent;
 use super::socket::SocketFile;
+use super::trees::TreeStatus;
 use super::volumes::PodVolume;
 use crate::error::{Error, IoContext, Kind, Result};
-use crate::node::trees::TreeStatus;
 
 const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
 

@@ -20,10 +20,10 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Metric, Registry};
 use tokio::net::TcpListener;
 
+use super::trees::{TreeMetrics, TreeState};
 use super::{Agent, csi};
 use crate::error::Kind;
 use crate::node::peer::PeerMetrics;
-use crate::node::trees::{TreeMetrics, TreeState};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 /// Any pod may connect, and must not be able to use up the agent's descriptors.

@@ -13,6 +13,7 @@ mod publish;
 mod serve;
 mod sets;
 mod socket;
+mod trees;
 mod volumes;
 mod warm;
 
@@ -22,16 +23,17 @@ use std::sync::atomic::AtomicBool;
 
 pub use self::inventory::{Inventory, read_inventory};
 pub use self::serve::{AgentOptions, serve};
+pub use self::trees::{TreeSpec, TreeState};
 
 use self::admission::Admission;
 use self::metrics::AgentMetrics;
 use self::publish::PendingMounts;
 use self::sets::Sets;
+use self::trees::SharedTrees;
 use self::volumes::Volumes;
 use self::warm::WarmTrees;
 use crate::fetch::Sources;
 use crate::kubernetes::access::Access;
-use crate::node::trees::SharedTrees;
 use crate::runtime::Runtime;
 
 struct Agent {

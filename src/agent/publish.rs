@@ -15,11 +15,11 @@ use futures::future::Shared;
 use parking_lot::Mutex;
 
 use super::attributes::{Attributes, VolumeContext, Wanted, pod_field};
+use super::trees::{self, TreeHold, TreeSpec};
 use super::volumes::PodVolume;
 use super::{Agent, event};
 use crate::error::{Error, IoContext, Kind, Result};
 use crate::fetch::Fetcher;
-use crate::node::trees::{self, TreeHold, TreeSpec};
 use crate::runtime::Task;
 use crate::text::escaped;
 

@@ -14,18 +14,19 @@ use super::admission::Admission;
 use super::metrics::{self, AgentMetrics};
 use super::sets::Sets;
 use super::socket::SocketFile;
+use super::trees::{SharedTrees, TreeOptions, private_folder};
 use super::volumes::Volumes;
 use super::warm::WarmTrees;
 use super::{Agent, csi, event, inventory};
+use crate::disk;
 use crate::error::{Error, IoContext, Kind, Result};
 use crate::fetch::Sources;
+use crate::kubernetes;
 use crate::kubernetes::access::Access;
 use crate::node::cache::{Cache, CacheLimits, MinFree};
 use crate::node::peer::{self, ServeOptions};
-use crate::node::trees::{SharedTrees, TreeOptions, private_folder};
 use crate::runtime::{Runtime, Task};
 use crate::text::escaped;
-use crate::{disk, kubernetes};
 
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(5);
 /// The peer is most useful while the store is down, so it does not wait long for it.

@@ -9,10 +9,10 @@ use std::path::{Path, PathBuf};
 use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 
+use super::trees::{SharedTrees, TreeHold, TreeId, TreeSpec, json_file, private_folder};
 use crate::digest::Digest;
 use crate::error::{IoContext, Result};
 use crate::names::RefName;
-use crate::node::trees::{SharedTrees, TreeHold, TreeId, TreeSpec, json_file, private_folder};
 
 const TARGET_LOCKS: usize = 64;
 

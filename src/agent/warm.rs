@@ -9,12 +9,12 @@ use async_trait::async_trait;
 use parking_lot::Mutex;
 
 use super::sets::{SetTrees, SetVolume};
+use super::trees::{SharedTrees, TreeHold, TreeId, TreeSpec, json_file};
 use super::volumes::PodVolume;
 use super::{Agent, event};
 use crate::digest::Digest;
 use crate::error::{Error, Result};
 use crate::fetch::Fetcher;
-use crate::node::trees::{SharedTrees, TreeHold, TreeId, TreeSpec, json_file};
 
 /// Time for a new agent to read its orders from the API server, and take its own holds.
 const INHERITED_FOR: Duration = Duration::from_secs(120);

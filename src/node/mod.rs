@@ -4,8 +4,6 @@ pub mod cache;
 pub mod destination;
 pub mod peer;
 mod sink;
-#[cfg(feature = "kubernetes")]
-pub mod trees;
 pub mod writer;
 
 pub use sink::Sink;
