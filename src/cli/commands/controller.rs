@@ -20,10 +20,10 @@ pub enum ControllerCommand {
 }
 
 /// Keep a cluster's nodes warm for its ArtifactSets, until stopped
+///
+/// The Helm chart runs this. Outside a pod, it finds the cluster by KUBECONFIG.
 #[derive(Args)]
 #[command(after_help = "\
-The Helm chart runs this. Outside a pod, it finds the cluster by KUBECONFIG.
-
 Example:
   onggi controller --store s3://models/onggi --access access.json")]
 pub struct Controller {
