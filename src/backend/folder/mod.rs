@@ -19,10 +19,11 @@ use async_trait::async_trait;
 use futures::{StreamExt, stream};
 use parking_lot::Mutex;
 
-use self::durability::{close, is_lacking, sync, sync_parent};
+use self::durability::{close, sync, sync_parent};
 use self::reader::PieceReader;
 use super::mistyped::likely_mistake;
 use super::{Backend, Body, Download, Object, Page, is_key_part};
+use crate::disk::is_unsupported;
 use crate::error::{Error, IoContext, Kind, Result};
 use crate::runtime::{Runtime, ThreadPool};
 use crate::text::escaped;
@@ -184,7 +185,7 @@ impl StoreFiles {
             )
             .hint("try again")
             .transient()),
-            Err(error) if is_lacking(&error) || error.kind() == ErrorKind::CrossesDevices => {
+            Err(error) if is_unsupported(&error) || error.kind() == ErrorKind::CrossesDevices => {
                 Err(Error::io("rename a file to", &path, &error).hint(
                     "keep the whole store on one filesystem that can rename files; name a mounted \
                      bucket by its s3:// address",
