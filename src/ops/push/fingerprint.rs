@@ -22,12 +22,23 @@ const ROOT: u8 = 8;
 
 /// The fingerprint of each of `chunks`, none of which is empty.
 pub fn fingerprints(chunks: &[&[u8]]) -> Vec<Checksum> {
-    let padded = |chunk: &&[u8]| {
-        let (mut leaf, tail) = ([0; LEAF], chunk.as_chunks::<LEAF>().1);
+    // In order of length, the tests for which chunks reach a depth are easy for the processor to predict.
+    let mut order: Vec<_> =
+        (0u32..).zip(chunks).map(|(n, it)| (it.len() as u64) << 32 | u64::from(n)).collect();
+    order.sort_unstable();
+    let places = order.iter().map(|&key| key as u32 as usize);
+    let sorted: Vec<_> = places.clone().map(|n| chunks[n]).collect();
+    let mut fingerprints = vec![Checksum([0; 16]); chunks.len()];
+    places.zip(hash_padded(&sorted)).for_each(|(n, sum)| fingerprints[n] = sum);
+    fingerprints
+}
+
+fn hash_padded(chunks: &[&[u8]]) -> Vec<Checksum> {
+    let mut tails = vec![[0; LEAF]; chunks.len()];
+    for (leaf, chunk) in tails.iter_mut().zip(chunks) {
+        let tail = chunk.as_chunks::<LEAF>().1;
         leaf[..tail.len()].copy_from_slice(tail);
-        leaf
-    };
-    let tails: Vec<_> = chunks.iter().map(padded).collect();
+    }
     // A row for each chunk, with its leaves' hashes at first and fewer nodes at each level above.
     let mut counts: Vec<_> = chunks.iter().map(|chunk| chunk.len().div_ceil(LEAF)).collect();
     let width = counts.iter().copied().max().unwrap_or(0);
@@ -36,9 +47,9 @@ pub fn fingerprints(chunks: &[&[u8]]) -> Vec<Checksum> {
     for (depth, is_root) in (0..width).map(|depth| (depth, false)).chain([(0, true)]) {
         let rows = (0..chunks.len()).filter(|&n| counts[n] > depth && (counts[n] == 1) == is_root);
         let leaf = |n: usize| chunks[n].as_chunks().0.get(depth).unwrap_or(&tails[n]);
-        let leaves: Vec<_> = rows.clone().map(leaf).collect();
+        let leaves = rows.clone().map(leaf);
         let end = if is_root { LEAF_END | ROOT } else { LEAF_END };
-        for (n, hash) in rows.zip(hash_each(&leaves, depth, LEAF_START, end)) {
+        for (n, hash) in rows.zip(hash_each(leaves, depth, LEAF_START, end)) {
             nodes[n * width + depth] = hash;
         }
     }
@@ -50,9 +61,10 @@ pub fn fingerprints(chunks: &[&[u8]]) -> Vec<Checksum> {
             let children = |(row, pair): (usize, usize)| {
                 &nodes[row..].as_flattened().as_chunks::<BLOCK_LEN>().0[pair]
             };
-            let pairs: Vec<_> = places.clone().map(children).collect();
+            let pairs = places.clone().map(children);
             let flags = if is_root { PARENT | ROOT } else { PARENT };
-            for ((row, pair), hash) in places.zip(hash_each(&pairs, 0, flags, 0)) {
+            let hashes = hash_each(pairs, 0, flags, 0);
+            for ((row, pair), hash) in places.zip(hashes) {
                 nodes[row + pair] = hash;
             }
         }
@@ -67,15 +79,24 @@ pub fn fingerprints(chunks: &[&[u8]]) -> Vec<Checksum> {
 }
 
 /// `first` and `last` are the flags of each input's first and last block.
-fn hash_each<const N: usize>(
-    inputs: &[&[u8; N]],
+fn hash_each<'a, const N: usize>(
+    each: impl Iterator<Item = &'a [u8; N]>,
     counter: usize,
     first: u8,
     last: u8,
 ) -> Vec<ChainingValue> {
+    let (platform, mut inputs) = (Platform::detect(), Vec::with_capacity(256));
+    each.for_each(|input| inputs.push(input));
+    // Inputs that do not fill the lanes take a pass for each power of two in their number. Repeating
+    // one of them makes that a single pass.
+    let (count, left_over) = (inputs.len(), inputs.len() % platform.simd_degree());
+    if left_over > 0 {
+        inputs.resize(count - left_over + left_over.next_power_of_two(), inputs[0]);
+    }
     let mut hashes = vec![ChainingValue::default(); inputs.len()];
     let (counter, out) = (counter as u64, hashes.as_flattened_mut());
-    Platform::detect().hash_many(inputs, &IV, counter, IncrementCounter::No, 0, first, last, out);
+    platform.hash_many(&inputs, &IV, counter, IncrementCounter::No, 0, first, last, out);
+    hashes.truncate(count);
     hashes
 }
 
