@@ -30,6 +30,8 @@ pub struct SourceFile {
     pub size: u64,
     path: PathBuf,
     stamp: FileStamp,
+    /// It takes less space than its size, so looking for holes may pay.
+    is_sparse: bool,
 }
 
 /// The metadata that changes when a file is written to or replaced.
@@ -73,7 +75,8 @@ impl SourceTree {
 
 impl SourceFile {
     pub(super) fn new(path: PathBuf, found: &Metadata) -> Self {
-        Self { size: found.len(), path, stamp: FileStamp::of(found) }
+        let is_sparse = found.blocks().saturating_mul(512) < found.len();
+        Self { size: found.len(), path, stamp: FileStamp::of(found), is_sparse }
     }
 
     /// Fills `buf` with bytes of the file as it was scanned.
@@ -82,7 +85,10 @@ impl SourceFile {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Err(self.changed()),
             opened => opened.at("read", &self.path)?,
         };
-        let read = file.read_exact_at(buf, offset);
+        let hole_len = if self.is_sparse { hole_len(&file, offset) } else { 0 };
+        let (hole, data) = buf.split_at_mut(hole_len.min(buf.len() as u64) as usize);
+        hole.fill(0);
+        let read = file.read_exact_at(data, offset + hole.len() as u64);
         let cut_short = read.as_ref().is_err_and(|e| e.kind() == io::ErrorKind::UnexpectedEof);
         if cut_short || FileStamp::of(&file.metadata().at("read", &self.path)?) != self.stamp {
             return Err(self.changed());
@@ -93,6 +99,17 @@ impl SourceFile {
     pub fn changed(&self) -> Error {
         Error::invalid(format!("{} changed while it was read", escaped(self.path.display())))
             .hint("wait until whatever writes it has finished, then try again")
+    }
+}
+
+/// The length of the hole at `offset`, or 0. Reading one would fill the page cache with zeros.
+///
+/// The next hole is not looked for: that takes as long as the data before it, on every call.
+fn hole_len(file: &File, offset: u64) -> u64 {
+    match rustix::fs::seek(file, rustix::fs::SeekFrom::Data(offset)) {
+        Ok(data) => data.saturating_sub(offset),
+        Err(rustix::io::Errno::NXIO) => u64::MAX,
+        Err(_) => 0,
     }
 }
 
