@@ -12,5 +12,5 @@ mod warnings;
 
 pub use compare::*;
 pub use scan::{INTO_PREFIX, ScanOptions, scan};
-pub use source::{SourceTree, digest_file, digest_tree};
+pub use source::{SourceFile, SourceTree, digest_file, digest_tree};
 pub use warnings::private_mode;

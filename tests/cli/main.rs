@@ -1,5 +1,6 @@
 //! Tests that drive the real binary, as one target so that it links once.
 
+mod ageing;
 #[cfg(feature = "kubernetes")]
 mod agent;
 mod choosing;

@@ -1,5 +1,8 @@
 //! What a push sends, and what comes back.
 
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
 use crate::support::{
     ALWAYS, Fault, Request, Sandbox, Scene, assert_same_tree, profile, random, size_of_tree,
     weights,
@@ -18,7 +21,7 @@ fn stored(sandbox: &Sandbox, name: &str, content: &[u8]) -> usize {
     written as usize
 }
 
-fn retiled(content: &[u8], tile: usize) -> Vec<u8> {
+pub fn retiled(content: &[u8], tile: usize) -> Vec<u8> {
     let mut tiles: Vec<_> = content.chunks(tile).collect();
     tiles.sort_by_key(|tile| *blake3::hash(&tile[..16]).as_bytes());
     tiles.concat()
@@ -63,6 +66,29 @@ fn zeros_text_and_repeats_cost_little_and_noise_hardly_grows() {
     assert!(stored(&sandbox, "repeats", &block.repeat(30)) < 2 * block.len());
     assert!(stored(&sandbox, "ones", &vec![0xff; 9 * MIB]) < 20 * KIB);
     assert!(stored(&sandbox, "noise", &random(2, MIB)) < MIB + MIB / 100);
+}
+
+#[test]
+fn a_sparse_file_is_stored_as_the_same_bytes_without_holes_are() {
+    let sandbox = Sandbox::new();
+    let mut content = vec![0; 9 * MIB + 5];
+    sandbox.write("sparse/model.bin", "");
+    let file = File::options().write(true).open(sandbox.path("sparse/model.bin")).unwrap();
+    file.set_len(content.len() as u64).unwrap();
+    // Holes come first and last, and end within a slice, at a span's edge and in its overhang.
+    for (at, len) in [(300 * KIB + 1, 10), (4 * MIB, 600 * KIB), (8 * MIB + 9 * KIB, 5000)] {
+        content[at..at + len].copy_from_slice(&random(at as u64, len));
+        file.write_all_at(&content[at..at + len], at as u64).unwrap();
+    }
+    sandbox.write("dense/model.bin", content);
+    let digest = sandbox.run("push --normalize-modes --ref sparse sparse").digest();
+    sandbox.run("pull --no-sync sparse out").ok();
+    assert!(sandbox.read("out/model.bin") == sandbox.read("dense/model.bin"));
+    assert_eq!(sandbox.run("digest sparse").digest(), digest);
+    assert_eq!(sandbox.run("digest dense").digest(), digest);
+    // Under another digest, so that it is found chunk by chunk.
+    sandbox.write("dense/empty", "");
+    assert_eq!(sandbox.run("push --json dense").ok().stat("written_bytes"), 0);
 }
 
 #[test]

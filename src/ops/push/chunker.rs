@@ -198,6 +198,19 @@ fn cut_chunks(bytes: &[u8], starts: Range<usize>, cuts: &mut Vec<ChunkCut>) -> u
     end
 }
 
+/// The chunks of just `range`. They are those of a pass over the file if it cut at both ends.
+pub fn chunks_of_range(
+    bytes: &[u8],
+    range: Range<usize>,
+) -> impl Iterator<Item = (ChunkContent, Range<usize>)> {
+    let mut cuts = Vec::new();
+    if cut_chunks(bytes, range.clone(), &mut cuts) != range.end {
+        cuts.clear();
+        cut_chunks(&bytes[..range.end], range, &mut cuts);
+    }
+    cuts.into_iter().map(|cut| (cut.content, cut.start as usize..(cut.start + cut.len) as usize))
+}
+
 fn first_chunk_len(window: &[u8]) -> usize {
     // In a constant fill every cut scores the same, and taking the first would make tiny chunks.
     if window.len() <= WIDEST_WORD || window.starts_with(&window[WIDEST_WORD..]) {

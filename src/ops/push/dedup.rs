@@ -1,6 +1,8 @@
 //! Finding out what the store already has: which chunk tables to load, and when.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,13 +13,13 @@ use super::chunker::{Block, ChunkContent};
 use super::index::{HookIndex, IndexedPack};
 use super::repair;
 use super::tables::{BYTES_PER_CHUNK, ChunkTable, ChunkTables};
-use crate::digest::StreamId;
+use crate::digest::{Checksum, StreamId};
 use crate::error::{Kind, Result};
 use crate::format::index::{IndexEntry, PackOrigin};
 use crate::format::keys::{self, IndexKey, Key};
 use crate::format::pack::{Chunk, PackId, PackRef};
 use crate::runtime::Task;
-use crate::store::{IndexObject, Marks, Store};
+use crate::store::{IndexObject, Marks, PackTables, Store};
 
 /// Memory for tables while matches come in order, when only the latest tables matter.
 const ORDERLY_TABLE_BYTES: u64 = 8 << 20;
@@ -31,6 +33,8 @@ const TABLES_AHEAD: u32 = 4;
 const MOST_PREFETCHED: usize = 16;
 /// A chunk that many packs hold needs only one of them.
 const MOST_PACKS_PER_HOOK: usize = 2;
+/// The tables of a few dozen chunks. Nearly all of them are hooks, so any that is needed is found.
+const SMALL_TABLES_LEN: u32 = 1 << 10;
 /// This many unforeseen tables of one batch within `SCATTER_BLOCKS` blocks mean that its bytes come
 /// in another order. Hooks would then find its tables too slowly, so all are loaded.
 const SCATTER_TABLES: usize = 3;
@@ -46,7 +50,7 @@ pub enum ReuseCheck {
 }
 
 /// `None` for a pack that is gone, damaged or archived.
-type Loaded = Result<Option<(PackRef, Vec<Chunk>)>>;
+type Loaded = Result<Option<(PackRef, PackTables)>>;
 
 pub struct DedupIndex {
     pub tables: ChunkTables,
@@ -60,6 +64,8 @@ pub struct DedupIndex {
     settled: BTreeSet<u32>,
     prefetched: VecDeque<(u32, Task<Loaded>)>,
     checked: BTreeSet<PackId>,
+    /// The frames of each pack whose table has been loaded. They outlast the table.
+    frames: BTreeMap<PackId, Vec<Range<u32>>>,
     /// The slots of this push's own tables, until their packs land.
     own: BTreeMap<StreamId, usize>,
     most_chunks: usize,
@@ -82,6 +88,7 @@ impl DedupIndex {
             settled: BTreeSet::new(),
             prefetched: VecDeque::new(),
             checked: BTreeSet::new(),
+            frames: BTreeMap::new(),
             own: BTreeMap::new(),
             most_chunks: (ORDERLY_TABLE_BYTES / BYTES_PER_CHUNK) as usize,
             blocks_seen: 0,
@@ -99,6 +106,11 @@ impl DedupIndex {
         &self.checked
     }
 
+    /// The ranges of its stream that a pack holds, if its table has been loaded.
+    pub fn frames_of(&self, pack: PackId) -> Option<&[Range<u32>]> {
+        self.frames.get(&pack).map(Vec::as_slice)
+    }
+
     /// Reads the marks, and the index objects not read before. Returns some small ones.
     pub async fn refresh(&mut self) -> Result<Vec<IndexObject>> {
         let store = self.store.clone();
@@ -110,7 +122,7 @@ impl DedupIndex {
                 futures::try_join!(store.marks(), store.list::<IndexKey>(keys::INDEX))?;
             self.marks = marks;
             listed.retain(|object| self.indexes_read.insert(object.id));
-            listed.sort_by_key(|object| std::cmp::Reverse(object.modified));
+            listed.sort_by_key(|object| Reverse(object.modified));
             let reads = futures::stream::iter(listed).map(|object| store.read_index(object.id));
             let mut reads = reads.buffered(limits.connections.min(16));
             let mut saw_all = true;
@@ -134,7 +146,7 @@ impl DedupIndex {
         Ok(small)
     }
 
-    /// Loads the tables that the index suggests for those of the block's chunks not yet known.
+    /// Loads the tables that the index suggests for the block's chunks.
     pub async fn load_tables_for(&mut self, block: &Block) -> Result<()> {
         if self.refreshed.elapsed() > REFRESH_EVERY {
             self.refresh().await?;
@@ -143,16 +155,46 @@ impl DedupIndex {
         if self.settled.len() == self.index.pack_count() {
             return Ok(());
         }
-        let mut hooked = BTreeSet::new();
+        // Large packs are loaded even for a chunk that is known, since one may have gathered the
+        // chunks of many small ones, whose tables are then not needed.
+        let hooks = self.hooks_in(block);
+        self.load_hooked(self.packs_for(&hooks, |len| len > SMALL_TABLES_LEN)).await?;
+        let unknown = hooks.into_iter().filter(|&(hook, len)| !self.tables.contains(hook, len));
+        self.load_hooked(
+            self.packs_for(&unknown.collect::<Vec<_>>(), |len| len <= SMALL_TABLES_LEN),
+        )
+        .await
+    }
+
+    /// The fingerprints and lengths of the block's hooks, apart from those inside a known run.
+    fn hooks_in(&self, block: &Block) -> Vec<(Checksum, u16)> {
+        let (mut hooks, mut last) = (Vec::new(), None);
         for (_, content, bytes) in block.parts.iter().flat_map(|part| block.chunks(part)) {
-            if let ChunkContent::Data(fingerprint) = content
-                && !self.tables.contains(fingerprint, bytes.len() as u16)
-            {
-                let packs = self.index.hooked_by(fingerprint).filter(|n| self.is_loadable(*n));
-                hooked.extend(packs.take(MOST_PACKS_PER_HOOK));
+            let ChunkContent::Data(fingerprint) = content else { continue };
+            let len = bytes.len() as u16;
+            last = self.tables.following(last, fingerprint, len);
+            if last.is_none() {
+                last = self.tables.handle_of(fingerprint, len);
+                hooks.extend(self.index.hooked_by(fingerprint).next().map(|_| (fingerprint, len)));
             }
         }
+        hooks
+    }
 
+    /// The largest packs for each hook, of those whose tables' length is `wanted`.
+    fn packs_for(&self, hooks: &[(Checksum, u16)], wanted: fn(u32) -> bool) -> BTreeSet<u32> {
+        let tables_len = |number| self.index.pack(number).tables_len;
+        let mut hooked = BTreeSet::new();
+        for &(hook, _) in hooks {
+            let packs = self.index.hooked_by(hook).filter(|&number| wanted(tables_len(number)));
+            let mut packs: Vec<_> = packs.filter(|&number| self.is_loadable(number)).collect();
+            packs.sort_by_key(|&number| Reverse(tables_len(number)));
+            hooked.extend(packs.into_iter().take(MOST_PACKS_PER_HOOK));
+        }
+        hooked
+    }
+
+    async fn load_hooked(&mut self, hooked: BTreeSet<u32>) -> Result<()> {
         let scattered: Vec<_> =
             hooked.iter().filter_map(|&number| self.note_hook(number)).collect();
         self.load(hooked.iter().copied().collect(), usize::MAX).await?;
@@ -197,7 +239,8 @@ impl DedupIndex {
                 self.settled.insert(number);
                 let id = self.index.pack(number).id;
                 self.checked.extend((self.reuse_check == ReuseCheck::Frames).then_some(id));
-                if let Some((pack, chunks)) = load.await? {
+                if let Some((pack, PackTables { head, chunks })) = load.await? {
+                    self.frames.insert(id, head.frames.iter().map(|it| it.frame.range()).collect());
                     self.make_room();
                     let (stream, pack, indexed) = (id.stream, Some(pack), Some(number));
                     self.tables.insert(ChunkTable { stream, pack, indexed, chunks });
@@ -278,5 +321,5 @@ async fn load_table(store: Arc<Store>, indexed: IndexedPack, reuse_check: ReuseC
     if reuse_check >= ReuseCheck::Size && !store.has_pack(&pack).await? {
         return Ok(None);
     }
-    Ok(Some((pack, tables.chunks)))
+    Ok(Some((pack, tables)))
 }

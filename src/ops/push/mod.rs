@@ -1,32 +1,30 @@
 //! `push`: chunk a tree, store the chunks that the store lacks, and commit.
 
 mod buffers;
+mod builder;
 mod chunker;
 mod dedup;
 mod fingerprint;
 mod index;
+mod locality;
 mod packer;
 mod repair;
+mod reread;
 mod tables;
 
-use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use self::chunker::{Block, Blocks, ChunkContent};
+use self::builder::RecipeBuilder;
+use self::chunker::{Block, Blocks};
 use self::dedup::{DedupIndex, ReuseCheck};
-use self::packer::Packer;
-use self::tables::ChunkLocation;
 use super::refs::{
     Change, Precondition, RefOptions, RefStates, warn_of_other_hardware, warn_of_trailing_slash,
 };
-use crate::digest::{Digest, StreamId};
+use crate::digest::Digest;
 use crate::error::{Result, Setting};
 use crate::format::keys::RecordKey;
-use crate::format::pack::{Chunk, PackRef};
-use crate::format::recipe::{Extent, FileRecipe, Recipe, Stream};
 use crate::format::record::Record;
-use crate::format::span::merge_spans;
 use crate::names::RefName;
 use crate::profile::Profile;
 use crate::runtime::Operation;
@@ -150,16 +148,7 @@ async fn store_chunks(
     let batch = Arc::new(store.batch());
     let mut dedup = DedupIndex::new(store.clone(), reuse_check);
     batch.absorb(dedup.refresh().await?).await;
-    let mut writer = RecipeBuilder {
-        dedup,
-        packer: Packer::new(op, batch.clone()),
-        recipe: Recipe {
-            streams: Vec::new(),
-            files: vec![FileRecipe::default(); tree.files.len()],
-        },
-        places: BTreeMap::new(),
-        last_place: 0,
-    };
+    let mut writer = RecipeBuilder::new(op, tree.clone(), dedup, batch.clone());
 
     // One block ahead, so that a run of known chunks is recognised from its start and not only
     // from its first hook.
@@ -170,7 +159,7 @@ async fn store_chunks(
             writer.dedup.load_tables_for(block).await?;
         }
         if let Some(block) = std::mem::replace(&mut behind, ahead) {
-            writer.write(&block, tree).await?;
+            writer.write(&block).await?;
         }
         if behind.is_none() {
             break;
@@ -178,8 +167,7 @@ async fn store_chunks(
     }
     drop(blocks);
 
-    let hashes: Vec<_> = writer.recipe.files.iter().map(|file| merge_spans(&file.spans)).collect();
-    let manifest = Arc::new(tree.manifest(&hashes, options.profile.clone())?);
+    let manifest = Arc::new(tree.manifest(&writer.file_hashes(), options.profile.clone())?);
     let digest = manifest.digest();
     let existing = if options.repair {
         repair::flag_damage(store, digest, writer.dedup.checked_packs()).await?;
@@ -192,86 +180,4 @@ async fn store_chunks(
         None => (Arc::new(Record { manifest, recipe: writer.finish().await? }), None),
     };
     Ok((record, stored, batch))
-}
-
-/// Turns chunks into a recipe, in file order, handing the new ones to the packer.
-struct RecipeBuilder {
-    dedup: DedupIndex,
-    packer: Packer,
-    recipe: Recipe,
-    places: BTreeMap<StreamId, usize>,
-    last_place: usize,
-}
-
-impl RecipeBuilder {
-    async fn write(&mut self, block: &Block, tree: &SourceTree) -> Result<()> {
-        for part in &block.parts {
-            if part.span == 0 {
-                self.packer.begin_file(tree.files[part.file].size);
-            }
-            for (file_offset, content, bytes) in block.chunks(part) {
-                let extent = match content {
-                    ChunkContent::Zeros => Extent::zeros(bytes.len() as u32),
-                    ChunkContent::Data(fingerprint) => {
-                        let len = bytes.len() as u16;
-                        let location = match self.dedup.tables.find(fingerprint, len) {
-                            Some(location) => location,
-                            None => {
-                                let starts_file = file_offset == 0;
-                                let chunk = Chunk { fingerprint, offset: 0, len, starts_file };
-                                self.store(chunk, block, bytes, file_offset).await?
-                            }
-                        };
-                        let stream = self.place(location.stream, location.pack);
-                        Extent::stored(stream, location.offset, len.into())
-                    }
-                };
-                self.recipe.files[part.file].push(extent);
-            }
-            self.recipe.files[part.file].spans.push(part.hash);
-        }
-        Ok(())
-    }
-
-    async fn store(
-        &mut self,
-        mut chunk: Chunk,
-        block: &Block,
-        bytes: &[u8],
-        file_offset: u64,
-    ) -> Result<ChunkLocation> {
-        if self.packer.is_full() {
-            self.packer.send();
-            while let Some((pack, entry)) = self.packer.make_room().await? {
-                self.place(pack.id.stream, Some(pack));
-                self.dedup.landed(entry);
-            }
-        }
-        let stream = self.packer.append(&mut chunk, &block.buffer, bytes, file_offset);
-        self.dedup.add_new(stream, chunk);
-        Ok(ChunkLocation { stream, offset: chunk.offset, pack: None })
-    }
-
-    /// The stream's place in the recipe, which from now on lists `pack`.
-    fn place(&mut self, id: StreamId, pack: Option<PackRef>) -> usize {
-        let streams = &mut self.recipe.streams;
-        // Most chunks are in the stream of the one before.
-        if streams.get(self.last_place).is_none_or(|last| last.id != id) {
-            self.last_place = *self.places.entry(id).or_insert_with(|| {
-                streams.push(Stream { id, packs: Vec::new() });
-                streams.len() - 1
-            });
-        }
-        let packs = &mut streams[self.last_place].packs;
-        packs.extend(pack.filter(|pack| !packs.contains(pack)));
-        self.last_place
-    }
-
-    async fn finish(mut self) -> Result<Recipe> {
-        self.packer.send();
-        while let Some((pack, _)) = self.packer.next_landed().await? {
-            self.place(pack.id.stream, Some(pack));
-        }
-        Ok(self.recipe)
-    }
 }

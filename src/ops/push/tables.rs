@@ -28,8 +28,16 @@ pub struct ChunkTable {
     pub chunks: Vec<Chunk>,
 }
 
+/// Which tables to search.
 #[derive(Clone, Copy, PartialEq, Eq)]
-struct ChunkHandle {
+pub enum Among {
+    All,
+    /// Those that this push is writing.
+    Own,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct ChunkHandle {
     table: u16,
     chunk: u16,
 }
@@ -37,6 +45,17 @@ struct ChunkHandle {
 struct Slot {
     table: ChunkTable,
     last_used: u64,
+    /// The last of its chunks that the tree had, whether or not it was taken from here.
+    last_match: u16,
+    /// Grows while matches come in the table's order, and is halved by each that does not.
+    streak: u32,
+}
+
+impl Slot {
+    fn note_match(&mut self, chunk: u16) {
+        let is_in_order = std::mem::replace(&mut self.last_match, chunk) <= chunk;
+        self.streak = if is_in_order { self.streak.saturating_add(1) } else { self.streak / 2 };
+    }
 }
 
 #[derive(Default)]
@@ -59,27 +78,49 @@ impl ChunkTables {
             .is_some_and(|chunk| (chunk.fingerprint, chunk.len) == (fingerprint, len))
     }
 
-    fn handle_of(&self, fingerprint: Checksum, len: u16) -> Option<ChunkHandle> {
+    pub fn contains(&self, fingerprint: Checksum, len: u16) -> bool {
+        self.handle_of(fingerprint, len).is_some()
+    }
+
+    pub fn handle_of(&self, fingerprint: Checksum, len: u16) -> Option<ChunkHandle> {
         self.handles
             .find(fingerprint.prefix(), |&handle| self.holds(handle, fingerprint, len))
             .copied()
     }
 
-    pub fn contains(&self, fingerprint: Checksum, len: u16) -> bool {
-        self.handle_of(fingerprint, len).is_some()
+    /// The chunk after `last` in its table, if it is this one.
+    pub fn following(
+        &self,
+        last: Option<ChunkHandle>,
+        fingerprint: Checksum,
+        len: u16,
+    ) -> Option<ChunkHandle> {
+        last.map(|last| ChunkHandle { chunk: last.chunk.wrapping_add(1), ..last })
+            .filter(|&handle| self.holds(handle, fingerprint, len))
     }
 
-    /// Where a chunk is stored. The chunk after the last one found is tried first: that keeps
-    /// extents long where a chunk is stored more than once.
-    pub fn find(&mut self, fingerprint: Checksum, len: u16) -> Option<ChunkLocation> {
-        let following =
-            self.last_found.map(|last| ChunkHandle { chunk: last.chunk.wrapping_add(1), ..last });
-        let handle = following
-            .filter(|&handle| self.holds(handle, fingerprint, len))
-            .or_else(|| self.handle_of(fingerprint, len))?;
+    /// Where a chunk is stored. Of several copies, the one after the last chunk found keeps extents
+    /// long. Failing that, the table that has best followed the tree's order is taken: if matches
+    /// were declined before, that is the pack that gathered them, and not their scattered sources.
+    pub fn find(&mut self, fingerprint: Checksum, len: u16, among: Among) -> Option<ChunkLocation> {
+        let following = self.following(self.last_found, fingerprint, len);
+        let mut best = None;
+        for &handle in self.handles.iter_hash(fingerprint.prefix()) {
+            if self.holds(handle, fingerprint, len)
+                && let Some(slot) = &mut self.slots[usize::from(handle.table)]
+                && (among == Among::All || slot.table.pack.is_none())
+            {
+                slot.note_match(handle.chunk);
+                let merit = (following == Some(handle), slot.streak, slot.table.chunks.len());
+                if best.is_none_or(|(highest, _)| merit > highest) {
+                    best = Some((merit, handle));
+                }
+            }
+        }
+        let (_, handle) = best?;
         self.last_found = Some(handle);
         self.clock += 1;
-        let Slot { table, last_used } = self.slots[usize::from(handle.table)].as_mut()?;
+        let Slot { table, last_used, .. } = self.slots[usize::from(handle.table)].as_mut()?;
         *last_used = self.clock;
         let offset = table.chunks[usize::from(handle.chunk)].offset;
         Some(ChunkLocation { stream: table.stream, offset, pack: table.pack })
@@ -94,7 +135,7 @@ impl ChunkTables {
             self.slots.len() - 1
         });
         self.clock += 1;
-        self.slots[slot] = Some(Slot { table, last_used: self.clock });
+        self.slots[slot] = Some(Slot { table, last_used: self.clock, last_match: 0, streak: 0 });
         self.weight += TABLE_WEIGHT;
         (0..count).for_each(|chunk| self.make_findable(slot, chunk));
         slot
@@ -168,7 +209,17 @@ mod tests {
     }
 
     fn stream_of(tables: &mut ChunkTables, content: u8) -> Option<u8> {
-        tables.find(Checksum::of(&[content]), 1).map(|location| location.stream.0[0])
+        tables.find(Checksum::of(&[content]), 1, Among::All).map(|location| location.stream.0[0])
+    }
+
+    #[test]
+    fn lone_chunks_come_from_the_table_that_has_them_in_order() {
+        let mut tables = ChunkTables::default();
+        tables.insert(table(1, b"d.c,b;a"));
+        tables.insert(table(2, b"abcd"));
+        tables.insert(table(3, b"x"));
+        let found = b"axbxcxd".map(|content| stream_of(&mut tables, content).unwrap());
+        assert_eq!(found, [1, 3, 2, 3, 2, 3, 2]);
     }
 
     #[test]
