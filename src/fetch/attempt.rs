@@ -223,15 +223,19 @@ impl FetchAttempt {
     ) -> Result<Vec<Piece>, Failure> {
         let store = self.fetcher.store().await?;
         let connection = self.fetcher.op().budgets().transfer().await;
-        if self.exhaustive {
-            self.tolerate(store.pinned_tables(pack).await.map(drop).map_err(Failure::of_store))?;
-        }
-        let (head, under_way) = if whole {
-            store.head_and_frames(pack).await.map(|(head, frames)| (head, Some(frames)))
-        } else {
-            store.head(pack).await.map(|head| (head, None))
-        }
-        .map_err(Failure::of_store)?;
+        let checking = async {
+            if self.exhaustive { store.pinned_tables(pack).await.map(drop) } else { Ok(()) }
+        };
+        let opening = async {
+            if whole {
+                store.head_and_frames(pack).await.map(|(head, frames)| (head, Some(frames)))
+            } else {
+                store.head(pack).await.map(|head| (head, None))
+            }
+        };
+        let (checked, opened) = futures::join!(checking, opening);
+        self.tolerate(checked.map_err(Failure::of_store))?;
+        let (head, under_way) = opened.map_err(Failure::of_store)?;
         let first_frame = head.tables_len();
         let (uses, rest) = uses_in_pack(pieces, head);
         // A pack larger than a full one may hold much that we do not need.

@@ -12,7 +12,9 @@ use crate::diff::FilePosition;
 use crate::error::Result;
 use crate::format::record::Record;
 use crate::format::span::{SPAN_BYTES, SpanHash, hash_span, span_range};
-use crate::format::subtrees::{LONGEST_READ, Subtree, finish_span, hash_subtrees};
+use crate::format::subtrees::{
+    LONGEST_READ, Subtree, covered_by_subtrees, finish_span, hash_subtrees,
+};
 use crate::node::Sink;
 
 struct Span {
@@ -116,7 +118,7 @@ impl Output {
             let range = self.range(span);
             let (part, rest) = bytes.split_at(bytes.len().min((range.end - to.offset) as usize));
             span.is_touched.store(true, Relaxed);
-            self.sink.write(to, part)?;
+            self.sink.write_hashed(to, part, covered_by_subtrees(to.offset, part.len()))?;
             if part.len() as u64 == range.end - range.start {
                 self.check(span, hash_span(self.file_size(span), span.number as usize, part))?;
             } else {

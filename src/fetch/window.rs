@@ -1,6 +1,7 @@
 //! Spans that are assembled in memory, for readers that have no disk to put them on.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -17,12 +18,32 @@ const MOST_SPANS: usize = 50_000;
 /// The bytes of some spans, by the numbers of their file and of the span in it.
 pub struct Window(BTreeMap<(u32, u32), Mutex<Vec<u8>>>);
 
+/// A window whose bytes nobody wants. It keeps only those that are still to be hashed, so most of
+/// its pages are never touched, and frees each span that is verified.
+struct Discarding(Arc<Window>);
+
 impl Window {
     /// Covers `record` in order with windows of `room` bytes at most, or one span if that is more.
     /// Each is allocated when it is asked for, and comes with the output that fills it.
     pub fn over(
         record: &Arc<Record>,
         room: u64,
+    ) -> impl Iterator<Item = (Arc<Self>, Arc<Output>)> + Send + use<> {
+        Self::with_sinks(record, room, |window| window)
+    }
+
+    /// The same for a caller that only wants to know whether the bytes are right.
+    pub fn to_check(
+        record: &Arc<Record>,
+        room: u64,
+    ) -> impl Iterator<Item = Arc<Output>> + Send + use<> {
+        Self::with_sinks(record, room, |it| Arc::new(Discarding(it))).map(|(_, output)| output)
+    }
+
+    fn with_sinks(
+        record: &Arc<Record>,
+        room: u64,
+        sink: fn(Arc<Self>) -> Arc<dyn Sink>,
     ) -> impl Iterator<Item = (Arc<Self>, Arc<Output>)> + Send + use<> {
         let mut spans = Output::all_spans(record).collect::<Vec<_>>().into_iter().peekable();
         let record = record.clone();
@@ -39,7 +60,10 @@ impl Window {
                     .insert((file, span), Mutex::new(vec![0; (range.end - range.start) as usize]));
             }
             let window = Arc::new(Self(buffers));
-            Some((window.clone(), Output::new(&record, window.clone(), window.0.keys().copied())))
+            Some((
+                window.clone(),
+                Output::new(&record, sink(window.clone()), window.0.keys().copied()),
+            ))
         })
     }
 
@@ -67,6 +91,29 @@ impl Sink for Window {
 
     fn read(&self, from: FilePosition, buffer: &mut [u8]) -> Result<()> {
         self.with(from, buffer.len(), |held| buffer.copy_from_slice(held));
+        Ok(())
+    }
+}
+
+impl Sink for Discarding {
+    fn write(&self, to: FilePosition, bytes: &[u8]) -> Result<()> {
+        self.0.write(to, bytes)
+    }
+
+    fn write_hashed(&self, to: FilePosition, bytes: &[u8], hashed: Range<usize>) -> Result<()> {
+        self.0.with(to, bytes.len(), |room| {
+            room[..hashed.start].copy_from_slice(&bytes[..hashed.start]);
+            room[hashed.end..].copy_from_slice(&bytes[hashed.end..]);
+        });
+        Ok(())
+    }
+
+    fn read(&self, from: FilePosition, buffer: &mut [u8]) -> Result<()> {
+        self.0.read(from, buffer)
+    }
+
+    fn verified(&self, file: u32, range: Range<u64>) -> Result<()> {
+        *self.0.0[&(file, (range.start / SPAN_BYTES) as u32)].lock() = Vec::new();
         Ok(())
     }
 }

@@ -24,12 +24,22 @@ pub struct Subtree {
     hash: ChainingValue,
 }
 
+/// The bytes of a part at `offset` that its subtrees cover, and that so are never read again.
+pub fn covered_by_subtrees(offset: u64, len: usize) -> Range<usize> {
+    if len < SHORTEST_PART {
+        return 0..0;
+    }
+    let beyond = (offset + len as u64) % SMALLEST_SUBTREE;
+    (offset.next_multiple_of(SMALLEST_SUBTREE) - offset) as usize..len - beyond as usize
+}
+
 /// The subtrees that are worth hashing in `part`, which is at `offset` in its file and is less than
 /// a whole span.
 pub fn hash_subtrees(offset: u64, part: &[u8]) -> Vec<Subtree> {
     let mut subtrees = Vec::new();
-    let (mut start, end) = (offset.next_multiple_of(SMALLEST_SUBTREE), offset + part.len() as u64);
-    while part.len() >= SHORTEST_PART && start + SMALLEST_SUBTREE <= end {
+    let covered = covered_by_subtrees(offset, part.len());
+    let (mut start, end) = (offset + covered.start as u64, offset + covered.end as u64);
+    while start < end {
         let len = 1 << (end - start).ilog2().min(start.trailing_zeros());
         let bytes = &part[(start - offset) as usize..][..len as usize];
         subtrees.push(Subtree { range: start..start + len, hash: hash_at(start, bytes) });

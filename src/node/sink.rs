@@ -10,6 +10,11 @@ pub trait Sink: Send + Sync {
     /// `bytes` lies within one span. It is empty for a file that only has to exist.
     fn write(&self, to: FilePosition, bytes: &[u8]) -> Result<()>;
 
+    /// The same where `hashed`, a range of `bytes`, will not be read again.
+    fn write_hashed(&self, to: FilePosition, bytes: &[u8], _hashed: Range<usize>) -> Result<()> {
+        self.write(to, bytes)
+    }
+
     fn read(&self, from: FilePosition, buffer: &mut [u8]) -> Result<()>;
 
     /// Nothing more will be written to, or read from, this part of the file.

@@ -4,10 +4,13 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
+use futures::{StreamExt, stream};
+use parking_lot::Mutex;
+
 use super::select::resolve;
 use crate::digest::Digest;
 use crate::error::{Error, Kind, Result, Setting};
-use crate::fetch::{self, FetchJob, Fetcher, Include, Sources, Subset, Window};
+use crate::fetch::{self, FetchJob, Fetcher, Include, Output, Sources, Subset, Window};
 use crate::format::span::SPAN_BYTES;
 use crate::names::{Artifact, Candidate, RefName};
 use crate::node::destination::{compare_options, receipt_of};
@@ -15,8 +18,11 @@ use crate::runtime::Operation;
 use crate::text::{counted, escaped};
 use crate::tree::{Differences, compare_with};
 
-/// Spans are assembled in memory, this many bytes at a time.
+/// Spans are assembled in memory, this many bytes at a time. Only a file that comes in short pieces
+/// from many streams fills that much.
 const WINDOW_BYTES: u64 = 128 << 20;
+/// One starts while the other's last streams arrive.
+const WINDOWS_AT_ONCE: usize = 2;
 
 pub struct Verification {
     /// What was checked.
@@ -114,30 +120,38 @@ async fn read_back(
     digest: Digest,
     include: &Include,
 ) -> Result<Verification> {
-    let (op, mut record) = (fetcher.op(), fetcher.record(digest).await?);
+    let (op, record) = (fetcher.op(), fetcher.record(digest).await?);
     let subset = Subset::choose(op, &record.manifest, include).await?;
     let part = fetch::narrowed(fetcher, &record, Some(&subset)).await;
     op.progress().begin("verifying", part.manifest.logical_bytes());
-    let room = op.limits().budget(WINDOW_BYTES, 4).max(SPAN_BYTES);
-    let _memory = op.budgets().memory(room).await;
-    let (mut damaged, mut fault) = (BTreeSet::new(), None);
-    for (_, output) in Window::over(&part, room) {
+    let room = op.limits().budget(WINDOW_BYTES, 4 * WINDOWS_AT_ONCE as u64).max(SPAN_BYTES);
+    let _memory = op.budgets().memory(room * WINDOWS_AT_ONCE as u64).await;
+    let (serving, chosen) = (&Mutex::new(record), &subset);
+    let check = |output: Arc<Output>| async move {
         let job = FetchJob {
             output: Some(output.clone()),
             exhaustive: true,
             is_window: true,
-            subset: Some(subset.clone()),
+            subset: Some(chosen.clone()),
             ..FetchJob::default()
         };
-        match fetch::fetch(fetcher, record.clone(), &job).await {
-            Ok(whole) => record = whole,
+        let record = serving.lock().clone();
+        let served = fetch::fetch(fetcher, record, &job).await;
+        (served.map(|whole| *serving.lock() = whole), output)
+    };
+    let (mut damaged, mut fault) = (BTreeSet::new(), None);
+    let mut checks =
+        stream::iter(Window::to_check(&part, room)).map(check).buffered(WINDOWS_AT_ONCE);
+    while let Some((outcome, output)) = checks.next().await {
+        match outcome {
             Err(error) if error.kind == Kind::Corrupt => {
                 damaged.extend(output.unverified_files());
                 fault.get_or_insert(error);
             }
-            Err(error) => return Err(error),
+            outcome => outcome?,
         }
     }
+    drop(checks);
     let paths = damaged.into_iter().map(|file| part.manifest.file(file as usize).path.to_owned());
     let differences = Differences { damaged: paths.collect(), ..Differences::default() };
     Ok(Verification { subset, differences, fault })

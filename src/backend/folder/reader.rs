@@ -10,7 +10,8 @@ use bytes::Bytes;
 use super::found;
 use crate::error::{Error, IoContext, Result};
 
-pub const PIECE: u64 = 1 << 20;
+/// Below 1 MiB, from which size on the allocator maps each buffer afresh and every page faults.
+pub const PIECE: u64 = 960 << 10;
 
 pub struct PieceReader {
     path: PathBuf,
