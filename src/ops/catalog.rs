@@ -169,9 +169,12 @@ pub async fn inspect(
         }
         digest => (store.resolve(digest).await?, Vec::new()),
     };
-    let (manifest, signatures) = futures::try_join!(store.manifest(digest), store.bundles(digest))?;
-    let all_refs = store.find_refs(&Pattern::everything()).await?.into_iter();
-    let refs = all_refs.filter(|(_, to)| *to == digest).map(|(name, _)| name).collect();
+    // Only the names of the refs that matter are read.
+    let everything = Pattern::everything();
+    let naming = store.find_histories(&everything, |history| history.target() == Some(digest));
+    let (manifest, signatures, naming) =
+        futures::try_join!(store.manifest(digest), store.bundles(digest), naming)?;
+    let refs = naming.into_keys().collect();
     Ok(Inspection { manifest, refs, history, signatures })
 }
 

@@ -138,3 +138,26 @@ fn a_killed_push_keeps_its_uploads_through_a_gc() {
     assert!(uploaded + sent < size * 102 / 100, "{uploaded} and then {sent}");
     assert_pulls(&sandbox, "model", "src");
 }
+
+#[test]
+fn long_names_are_read_at_once_and_only_where_they_matter() {
+    let (scene, start) = (Scene::empty(), "x".repeat(100));
+    scene.write("src/file", "content");
+    let refs: String = (0..4).map(|number| format!("--ref {start}{number} ")).collect();
+    scene.run(&format!("push {refs} src")).ok();
+    push_new(&scene, "short", 1, KIB);
+    let is_name_read = |request: &Request| request.is("GET", "refs");
+
+    for line in ["gc", "ls", "du", "log", "verify *", &format!("inspect {start}0")] {
+        scene.proxy.reset();
+        let gate = scene.proxy.hold(is_name_read);
+        let command = scene.spawn(line);
+        wait_until(line, || scene.proxy.count(is_name_read) >= 4);
+        gate.release();
+        command.wait().ok();
+        scene.proxy.heal();
+    }
+    scene.proxy.reset();
+    assert_eq!(scene.run("inspect --json short").ok().json()["refs"], json!(["short"]));
+    assert_eq!(scene.proxy.count(is_name_read), 0);
+}

@@ -210,13 +210,11 @@ impl Surveyor {
         &mut self,
         refs: &BTreeMap<Label, History>,
     ) -> Result<BTreeMap<Label, RefName>> {
-        for (label, history) in refs {
-            if !self.names.contains_key(label)
-                && let Some(name) = self.store.name_of(history).await?
-            {
-                self.names.insert(label.clone(), name);
-            }
-        }
+        let store = &self.store;
+        let unnamed = refs.iter().filter(|(label, _)| !self.names.contains_key(label));
+        let histories: Vec<History> = unnamed.map(|(_, history)| history.clone()).collect();
+        let names = store.each(histories, |it| async move { store.name_of(&it).await }).await?;
+        self.names.extend(names.into_iter().flatten().map(|name| (Label::of(&name), name)));
         Ok(self.names.clone())
     }
 }
