@@ -67,12 +67,22 @@ pub struct Object {
     /// Whether it has to be restored from an archive class before it can be read. Listings do not
     /// show the archive tiers of Intelligent-Tiering, and do not show a temporary restore.
     pub archived: bool,
+    /// Whether it was listed in Intelligent-Tiering, where only a `stat` tells if it is archived.
+    pub is_tiered: bool,
 }
 
 impl Object {
     pub fn new(key: impl Into<String>, size: u64, modified: SystemTime) -> Self {
         let key = key.into();
-        Self { key, size, modified, arrived: modified, is_copy: Some(false), archived: false }
+        Self {
+            key,
+            size,
+            modified,
+            arrived: modified,
+            is_copy: Some(false),
+            archived: false,
+            is_tiered: false,
+        }
     }
 }
 

@@ -28,6 +28,8 @@ pub enum Theme {
     Signing,
     /// Promotions and rollbacks, beside collectors that keep each ref's last two versions.
     Releasing,
+    /// A copy finds its refs written already, by a writer whose entry collectors take for abandoned.
+    Mirroring,
 }
 
 pub const THEMES: [Theme; 7] = {
@@ -54,6 +56,7 @@ const BEFORE_SEAL: Stop = Stop::Before(("put", ".seal"));
 const AFTER_SEAL: Stop = Stop::After(("put", ".seal"));
 const BEFORE_RECORD: Stop = Stop::Before(("put", "records/"));
 const BEFORE_MARK: Stop = Stop::Before(("put", "marks/"));
+const BEFORE_LISTING_MARKS: Stop = Stop::Before(("list", "marks/"));
 const BEFORE_LISTING_RECORDS: Stop = Stop::Before(("list", "records/"));
 const BEFORE_DELETING_ENTRY: Stop = Stop::Before(("delete", ".entry"));
 const BEFORE_DELETING_RECORD: Stop = Stop::Before(("delete", "records/"));
@@ -174,6 +177,22 @@ pub fn actors(theme: Theme, random: &mut StdRng) -> (Vec<Actor>, usize) {
             for _ in 0..2 {
                 let collect = vec![Command::CollectKeepingTwo];
                 let mut collector = actor(random, collect, &[BEFORE_MARK], 0.3, 0.5);
+                collector.stops.push(BEFORE_DELETING_ENTRY);
+                actors.push(collector);
+            }
+        }
+        Theme::Mirroring => {
+            start = pick(random, &[0, 0, 0, 0, RELEASES_START]);
+            let (one, all) = (Command::CopyIn("a"), Command::CopyAllIn);
+            let first = pick(random, &[one, one, all, Command::Push(2, Some("a"))]);
+            actors.push(actor(random, vec![first], &[BEFORE_SEAL, AFTER_SEAL], 1.0, 0.0));
+            let second = pick(random, &[one, one, all]);
+            let mut copier = actor(random, vec![second], &[BEFORE_LISTING_MARKS], 0.7, 0.2);
+            copier.stops.push(Stop::Before(("list", "refs/")));
+            actors.push(copier);
+            for _ in 0..pick(random, &[1, 1, 1, 2]) {
+                let stops = [BEFORE_MARK, BEFORE_DELETING_SIGNATURE];
+                let mut collector = actor(random, vec![COLLECT_ALL], &stops, 0.2, 0.5);
                 collector.stops.push(BEFORE_DELETING_ENTRY);
                 actors.push(collector);
             }

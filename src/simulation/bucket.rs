@@ -111,7 +111,7 @@ impl Bucket {
         Some(Object { is_copy, ..Object::new(key, bytes.len() as u64, *modified) })
     }
 
-    fn page(&self, prefix: &str, after: Option<&str>) -> Page {
+    pub fn page(&self, prefix: &str, after: Option<&str>) -> Page {
         let rank = |key: &str| {
             let mut hasher = DefaultHasher::new();
             self.is_scrambled.then(|| key.hash(&mut hasher));

@@ -55,6 +55,7 @@ pub enum Command {
     Remove(Ref),
     /// From a store in which each ref names a signed tree of its own.
     CopyIn(Ref),
+    CopyAllIn,
     CopyOut(Target),
     Prepare(Target),
     Collect(Duration),
@@ -64,6 +65,10 @@ pub enum Command {
 }
 
 impl Command {
+    pub fn copies_in(self) -> bool {
+        matches!(self, Self::CopyIn(_) | Self::CopyAllIn)
+    }
+
     pub fn is_collection(self) -> bool {
         matches!(self, Self::Collect(_) | Self::CollectKeepingTwo | Self::CollectAsFirstRelease)
     }
@@ -193,6 +198,11 @@ impl Fixtures {
                 let copied =
                     self.copy(op, &direct(&self.archive), store, Target::Ref(which)).await?;
                 Ok(pushed(Some(which), copied[0].manifest))
+            }
+            Command::CopyAllIn => {
+                let copied =
+                    self.copy(op, &direct(&self.archive), store, Target::Everything).await?;
+                Ok(copied.into_iter().map(|it| (it.refs[0].clone(), Some(it.manifest))).collect())
             }
             Command::CopyOut(target) => {
                 let to = direct(&Arc::new(Mutex::new(Bucket::new())));

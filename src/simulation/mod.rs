@@ -13,15 +13,16 @@ mod schedule;
 use std::ops::Range;
 use std::sync::Arc;
 
-use self::actors::Theme;
+use self::actors::{THEMES, Theme};
 use self::commands::Fixtures;
 use self::oracle::Violation;
-use self::schedule::{Played, Tally, play, theme_of};
+use self::schedule::{FIRST_MIRRORING_SEED, Played, Tally, play, theme_of};
 use crate::store::Step;
 
 /// Set it to a range such as `0..100000` to run those seeds instead of the usual ones.
 const SEEDS_VARIABLE: &str = "SIMULATION_SEEDS";
 const USUAL_SEEDS: Range<u64> = 0..2800;
+const USUAL_MIRRORING_SEEDS: Range<u64> = FIRST_MIRRORING_SEED..FIRST_MIRRORING_SEED + 300;
 /// Among these, some schedule must show the loss that a step prevents.
 const SEARCHED_SEEDS: Range<u64> = 0..60_000;
 
@@ -53,7 +54,8 @@ fn chosen_seeds() -> Option<Range<u64>> {
 #[test]
 fn the_invariants_hold_in_every_schedule() {
     let (simulation, mut total) = (Simulation::new(), Tally::new());
-    for seed in chosen_seeds().unwrap_or(USUAL_SEEDS) {
+    let ranges = chosen_seeds().map_or(vec![USUAL_SEEDS, USUAL_MIRRORING_SEEDS], |it| vec![it]);
+    for seed in ranges.into_iter().flatten() {
         let Played { verdict, trace, tally } = simulation.play(seed, None);
         if let Err(violation) = verdict {
             let replay = format!("{SEEDS_VARIABLE}={seed}..{}", seed + 1);
@@ -65,7 +67,7 @@ fn the_invariants_hold_in_every_schedule() {
     println!("{total:#?}");
     if chosen_seeds().is_none() {
         let commands = ["Push", "Tag", "Remove", "CopyIn", "CopyOut", "Prepare", "Collect"];
-        let releases = ["PushSigned", "Sign", "Promote", "Rollback"];
+        let releases = ["PushSigned", "Sign", "Promote", "Rollback", "CopyAllIn"];
         let collections = ["CollectKeepingTwo", "CollectAsFirstRelease"];
         let commands = commands.into_iter().chain(releases).chain(collections);
         let others = ["packs repacked", "LostReply", "LandsLate", "Killed", "clock jumps"];
@@ -93,7 +95,8 @@ fn finds_a_loss_without(step: Step, theme: Theme, likely_seed: u64) {
         Err(Violation::Loss(what)) => Some((seed, what)),
         _ => None,
     };
-    let seeds = [likely_seed].into_iter().chain(SEARCHED_SEEDS);
+    let mirroring = (FIRST_MIRRORING_SEED..).take(SEARCHED_SEEDS.count() / THEMES.len());
+    let seeds = [likely_seed].into_iter().chain(SEARCHED_SEEDS).chain(mirroring);
     let found = seeds.filter(|&seed| theme_of(seed) == theme).find_map(loss);
     let (seed, what) = found.expect("no schedule needs this step");
     println!("without {step:?}, seed {seed}: {what}");
@@ -126,6 +129,8 @@ mod loses_without {
         rewriting_marked_signatures: RewriteMarkedSignatures in Signing from 383,
         reading_signatures_first: ReadSignaturesFirst in Signing from 2434,
         relying_only_on_settled_versions: RelyOnlyOnSettledVersions in Releasing from 1147,
+        skipping_only_unmarked_versions: SkipOnlyUnmarkedVersions in Mirroring from 1_001_826,
+        listing_refs_again: ListRefsAgainAfterMarks in Mirroring from 1_000_368,
         taking_a_lease: TakeLease in Reading from 109,
         listing_records_again: ListRecordsAgain in Reading from 2923,
         marking_an_unsealed_entry: MarkUnsealedEntry in Sealing from 115,

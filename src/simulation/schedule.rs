@@ -82,8 +82,14 @@ struct Schedule {
     tally: Tally,
 }
 
+/// That theme has a range of its own, and the others take turns below it.
+pub const FIRST_MIRRORING_SEED: u64 = 1_000_000;
+
 pub fn theme_of(seed: u64) -> Theme {
-    THEMES[seed as usize % THEMES.len()]
+    match seed {
+        FIRST_MIRRORING_SEED.. => Theme::Mirroring,
+        _ => THEMES[seed as usize % THEMES.len()],
+    }
 }
 
 pub async fn play(fixtures: Arc<Fixtures>, seed: u64, omitted: Option<Step>) -> Played {

@@ -49,15 +49,24 @@ pub struct Batch {
 
 struct GrowingIndex {
     store: Arc<Store>,
-    landed: Mutex<Vec<IndexEntry>>,
+    landed: Mutex<Landed>,
     wake: Notify,
     open: tokio::sync::Mutex<OpenIndex>,
 }
 
 #[derive(Default)]
+struct Landed {
+    /// Not yet in the open index.
+    entries: Vec<IndexEntry>,
+    /// Of the whole batch.
+    count: usize,
+}
+
+#[derive(Default)]
 struct OpenIndex {
     entries: Vec<IndexEntry>,
-    is_published: bool,
+    /// How many of the batch's packs the store's index has.
+    published: usize,
     /// Objects that hold nothing but what `entries` does.
     replaces: Vec<IndexKey>,
 }
@@ -68,7 +77,7 @@ impl Store {
             store: self.clone(),
             landed: Mutex::default(),
             wake: Notify::new(),
-            open: OpenIndex { is_published: true, ..OpenIndex::default() }.into(),
+            open: OpenIndex::default().into(),
         });
         let (in_background, at_finish) = (index.clone(), index.clone());
         self.op().on_cleanup(async move { at_finish.publish().await });
@@ -123,9 +132,16 @@ impl Batch {
         let (stored, entry) =
             (head.pack_ref(nonce), IndexEntry::sample(&head, nonce, &chunks, origin));
         store.op().traffic().written.add(stored.size.into());
-        self.index.landed.lock().push(entry.clone());
-        self.index.wake.notify_one();
+        self.adopt(entry.clone());
         Ok((stored, entry))
+    }
+
+    /// Indexes a pack that is in the store.
+    pub fn adopt(&self, entry: IndexEntry) {
+        let mut landed = self.index.landed.lock();
+        landed.entries.push(entry);
+        landed.count += 1;
+        self.index.wake.notify_one();
     }
 
     /// Merges some of `small` into this batch's own index object, so that a store which is never
@@ -147,7 +163,7 @@ impl Batch {
         }
     }
 
-    /// Publishes what the index still lacks.
+    /// Publishes the packs that have landed by now.
     pub async fn flush(&self) {
         self.index.publish().await;
     }
@@ -155,18 +171,22 @@ impl Batch {
 
 impl GrowingIndex {
     async fn publish(&self) {
+        // Those who wait together share one write, whatever lands after they have asked.
+        let due = self.landed.lock().count;
         let mut open = self.open.lock().await;
-        let landed = std::mem::take(&mut *self.landed.lock());
-        open.is_published &= landed.is_empty();
-        open.entries.extend(landed);
-        if open.is_published {
+        if open.published >= due {
             return;
         }
+        let count = {
+            let mut landed = self.landed.lock();
+            open.entries.append(&mut landed.entries);
+            landed.count
+        };
         let key = match self.store.put_index(&open.entries).await {
             Ok(key) => key,
             Err(error) => return tracing::warn!("later pushes may upload more: {}", error.cause),
         };
-        open.is_published = true;
+        open.published = count;
         let replaced = std::mem::take(&mut open.replaces);
         if encoded_len(&open.entries) < FULL_INDEX_BYTES {
             open.replaces.push(key);

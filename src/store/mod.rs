@@ -12,6 +12,7 @@ mod records;
 mod refs;
 mod safety;
 mod signatures;
+mod survey;
 
 use std::collections::BTreeMap;
 use std::future::Future;
@@ -31,6 +32,7 @@ pub use records::{REPAIR_HINT, RecordSearch};
 pub use refs::{Found, History, Version, histories_of};
 pub use safety::{Safety, Step};
 pub use signatures::Signatures;
+pub use survey::{ArtifactKeys, SettledRefs};
 
 use crate::backend::{Client, Object};
 use crate::digest::Digest;

@@ -21,6 +21,10 @@ pub enum Step {
     ReadSignaturesFirst,
     /// A writer leaves a ref that already names its digest only if that version is settled.
     RelyOnlyOnSettledVersions,
+    /// A copy leaves such a ref only if no mark names its entry.
+    SkipOnlyUnmarkedVersions,
+    /// A copy then lists the refs once more.
+    ListRefsAgainAfterMarks,
     /// A reader takes a lease before it resolves anything.
     TakeLease,
     /// A reader that meets a missing pack lists the records again.

@@ -20,13 +20,23 @@ pub struct Signatures {
 impl Store {
     /// The well-formed bundles that claim to sign `digest`. Others are passed over.
     pub async fn bundles(&self, digest: Digest) -> Result<Vec<Bundle>> {
-        let mut bundles = Vec::new();
-        for (_, bundle) in self.read_bundles(self.signature_keys(digest).await?).await? {
-            if !bundles.contains(&bundle) {
-                bundles.push(bundle);
-            }
+        Ok(distinct(self.read_bundles(self.signature_keys(digest).await?).await?))
+    }
+
+    /// The same from keys that were listed earlier.
+    pub async fn listed_bundles(
+        &self,
+        digest: Digest,
+        listed: &[SignatureKey],
+    ) -> Result<Vec<Bundle>> {
+        let mut read = self.read_bundles(listed.to_vec()).await?;
+        if read.len() < listed.len() {
+            // One that a collector has deleted since may have been stored again under a new key.
+            let mut keys = self.signature_keys(digest).await?;
+            keys.retain(|key| !listed.contains(key));
+            read.extend(self.read_bundles(keys).await?);
         }
-        Ok(bundles)
+        Ok(distinct(read))
     }
 
     /// Sees to it that each of `signatures`, and each that a collector has marked, is stored under
@@ -39,10 +49,21 @@ impl Store {
         signatures: &mut Signatures,
         marks: &Marks,
     ) -> Result<bool> {
+        let keys = self.signature_keys(digest).await?;
+        self.secure_listed_signatures(digest, keys, signatures, marks).await
+    }
+
+    /// The same with the keys of its signatures, which were listed after `marks` were read.
+    pub async fn secure_listed_signatures(
+        &self,
+        digest: Digest,
+        keys: Vec<SignatureKey>,
+        signatures: &mut Signatures,
+        marks: &Marks,
+    ) -> Result<bool> {
         let is_marked = |key: &SignatureKey| {
             marks.names(&key.key()) && self.performs(Step::RewriteMarkedSignatures)
         };
-        let keys = self.signature_keys(digest).await?;
         let Signatures { bundles: wanted, key: signer } = signatures;
         if wanted.is_empty() && signer.is_none() && !keys.iter().any(is_marked) {
             return Ok(false);
@@ -89,4 +110,14 @@ impl Store {
             Err(error) => Err(error),
         }
     }
+}
+
+fn distinct(read: Vec<(SignatureKey, Bundle)>) -> Vec<Bundle> {
+    let mut bundles = Vec::new();
+    for (_, bundle) in read {
+        if !bundles.contains(&bundle) {
+            bundles.push(bundle);
+        }
+    }
+    bundles
 }

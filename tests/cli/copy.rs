@@ -1,5 +1,7 @@
 //! `copy` between stores.
 
+mod mirroring;
+
 use serde_json::json;
 
 use crate::support::store::*;

@@ -269,7 +269,9 @@ impl Backend for S3 {
             if let Some(key) = key.filter(|key| key.splitn(2, '/').all(is_key_part)) {
                 let archived = entry.storage_class().is_some_and(|it| is_archive(it.as_str()));
                 let object = self.object(key, entry.size, entry.last_modified)?;
-                objects.push(Object { is_copy: None, archived, ..object });
+                let is_tiered =
+                    entry.storage_class().is_some_and(|it| it.as_str() == "INTELLIGENT_TIERING");
+                objects.push(Object { is_copy: None, archived, is_tiered, ..object });
             }
         }
         Ok(Page { objects, next })

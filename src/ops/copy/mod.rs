@@ -1,29 +1,33 @@
 //! Copying artifacts between stores, as stored: frames are checked, and never decoded.
 
+mod copier;
+mod index;
+mod survey;
 mod target;
+mod turns;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 
+use self::copier::{Copier, Job, is_about_one_artifact};
+use self::survey::TargetSurvey;
 use self::target::CopyTarget;
-use super::refs::{Recency, in_waves};
+use self::turns::{Stamps, in_turns};
+use super::gc::RECORD_BYTES_AT_ONCE;
+use super::refs::Recency;
 use crate::digest::Digest;
-use crate::error::{Error, Kind, Result, Setting};
-use crate::fetch::untrusted;
+use crate::error::{Error, Kind, Result};
 use crate::format::notes::Provenance;
-use crate::format::record::Record;
 use crate::names::{Artifact, Candidate, RefName};
 use crate::runtime::Operation;
 use crate::signing::TrustedKeys;
-use crate::store::{
-    Commit, CommitOutcome, Found, PACK_BYTES_AT_ONCE, RecordSearch, Signatures, Store, StoreHandle,
-};
+use crate::store::{Found, PACK_BYTES_AT_ONCE, Store, StoreHandle};
 use crate::text::counted;
 
 const NAMES_IN_ERROR: usize = 20;
-/// Each further round needs a collector to have deleted what the round before relied on.
-const MOST_ROUNDS: usize = 8;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Copied {
@@ -98,32 +102,38 @@ pub async fn copy(
     let wanted = from.resolve_all(candidates).await?;
     let digests = wanted.keys().map(|&digest| Artifact::Digest(digest).into());
     let writing = to.lease(digests.collect()).await?;
-    from.expect_lookups(wanted.len()).await?;
 
-    let target = CopyTarget::new(to).await?;
+    let (sources, survey) = futures::try_join!(
+        from.artifact_keys(wanted.keys().copied()),
+        TargetSurvey::take(to, &wanted)
+    )?;
+    // Each artifact under way holds a decoded record.
+    let records = sources.values().chain(survey.artifacts()).flat_map(|keys| &keys.records);
+    let at_once = to.at_once(RECORD_BYTES_AT_ONCE, records.map(|record| record.size));
+    let target = CopyTarget::new(to, survey.packs.iter().map(|(&id, pack)| (id, pack.size)));
+    let copier = &Copier { from, to, target, options, stamps: Stamps::default() };
+
+    let examine = |(digest, found)| copier.examine(&survey, digest, found, &sources[&digest]);
+    let jobs = stream::iter(wanted).map(examine).buffered(at_once).try_collect().await?;
+    drop(survey);
+    let turns = in_turns(with_recency(from, jobs, at_once).await?);
+    let runs = stream::iter(turns).enumerate().map(|(place, (turn, job))| async move {
+        match copier.run(&job, turn).await {
+            Err(error) if !is_about_one_artifact(&error) => Err(error),
+            outcome => Ok((place, (job, outcome))),
+        }
+    });
+    let outcomes: BTreeMap<_, _> = runs.buffer_unordered(at_once).try_collect().await?;
+
     let mut report = CopyReport::default();
-    let has_several = wanted.len() > 1;
-    let rank = |(digest, found): (Digest, Found)| async move {
-        // An artifact that cannot be read fails in its turn.
-        let manifest = if has_several { from.manifest(digest).await.ok() } else { None };
-        let recency = manifest.map(|manifest| Recency::of(&manifest, found.moved));
-        Ok((recency.unwrap_or_default(), (digest, found)))
-    };
-    for wave in in_waves(from.each(wanted, rank).await?) {
-        // One after the other, so that each finds in the target what those before it sent.
-        for (manifest, Found { refs, is_named, .. }) in wave.begin().await {
-            match copy_artifact(from, to, &target, manifest, &refs, options).await {
-                Ok(logical_bytes) => {
-                    report.artifacts.push(Copied { manifest, refs, logical_bytes })
-                }
-                Err(error) if error.kind == Kind::Untrusted && !is_named => {
-                    report.rejected.push(NotCopied { manifest, refs, error });
-                }
-                Err(error) if error.kind == Kind::Untrusted || error.is_damage() => {
-                    report.failed.push(NotCopied { manifest, refs, error });
-                }
-                Err(error) => return Err(error),
+    for (Job { digest: manifest, found, .. }, outcome) in outcomes.into_values() {
+        let Found { refs, is_named, .. } = found;
+        match outcome {
+            Ok(logical_bytes) => report.artifacts.push(Copied { manifest, refs, logical_bytes }),
+            Err(error) if error.kind == Kind::Untrusted && !is_named => {
+                report.rejected.push(NotCopied { manifest, refs, error });
             }
+            Err(error) => report.failed.push(NotCopied { manifest, refs, error }),
         }
     }
     report.artifacts.sort_by_key(|artifact| artifact.manifest);
@@ -131,55 +141,21 @@ pub async fn copy(
     Ok(report)
 }
 
-/// Returns the size of the artifact's files.
-async fn copy_artifact(
+/// Reads the source's manifests for the jobs whose recency is not known yet.
+async fn with_recency(
     from: &Arc<Store>,
-    to: &Arc<Store>,
-    target: &CopyTarget,
-    digest: Digest,
-    refs: &[RefName],
-    CopyOptions { trust, provenance }: &CopyOptions,
-) -> Result<u64> {
-    let bundles = from.bundles(digest).await?;
-    if trust.as_ref().is_some_and(|keys| !bundles.iter().any(|it| keys.accepts(digest, it))) {
-        // An artifact that is not there at all should say so.
-        from.manifest(digest).await?;
-        return Err(untrusted(digest, bundles.len()));
-    }
-    let signatures = &mut Signatures { bundles, key: None };
-    let mut rounds = 0;
-    loop {
-        let marks = to.marks().await?;
-        let (record, stored) = match to.reusable_record(digest, &marks).await? {
-            Some(whole) => (whole.record, Some(whole.key)),
-            None => {
-                target.forget_marked(&marks);
-                (Arc::new(send(from, from.records(digest), target).await?), None)
-            }
-        };
-        let logical_bytes = record.manifest.logical_bytes();
-        rounds += 1;
-        match to.commit(Commit { record, stored, refs, provenance, signatures }).await? {
-            CommitOutcome::Committed => return Ok(logical_bytes),
-            CommitOutcome::Lost(error) if rounds == MOST_ROUNDS => {
-                let cause = format!("gc kept collecting what was being copied: {}", error.cause);
-                return Err(Error::new(Kind::Busy, cause)
-                    .adjust(Setting::Grace, "try again, and give gc a longer --grace"));
-            }
-            CommitOutcome::Lost(_) => target.list_again().await?,
+    jobs: Vec<(Option<Recency>, Job)>,
+    at_once: usize,
+) -> Result<Vec<(Recency, Job)>> {
+    from.expect_lookups(jobs.iter().filter(|(known, _)| known.is_none()).count()).await?;
+    let has_several = jobs.len() > 1;
+    let rank = |(mut recency, job): (Option<Recency>, Job)| async move {
+        if recency.is_none() && has_several {
+            // An artifact that cannot be read fails in its turn.
+            let manifest = from.manifest(job.digest).await.ok();
+            recency = manifest.map(|manifest| Recency::of(&manifest, job.found.moved));
         }
-    }
-}
-
-/// Sends what the target lacks by the first of the source's records that turns out to be whole.
-async fn send(from: &Store, mut search: RecordSearch, target: &CopyTarget) -> Result<Record> {
-    while let Some(stored) = search.next().await? {
-        match target.complete(from, &stored.record).await {
-            Err(error) if matches!(error.kind, Kind::Corrupt | Kind::Archived) => {
-                search.reject(error)
-            }
-            outcome => return outcome,
-        }
-    }
-    Err(search.failure())
+        (recency.unwrap_or_default(), job)
+    };
+    Ok(stream::iter(jobs).map(rank).buffered(at_once).collect().await)
 }

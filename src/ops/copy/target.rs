@@ -1,11 +1,13 @@
 //! The packs of the store that is copied to: which parts of a stream it has, and sending the rest.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
+use tokio::sync::{OwnedMutexGuard, Semaphore};
 
+use super::index::MissingEntries;
 use crate::digest::StreamId;
 use crate::error::{Error, Result};
 use crate::format::index::PackOrigin;
@@ -20,6 +22,12 @@ pub struct CopyTarget {
     store: Arc<Store>,
     batch: Batch,
     packs: Mutex<BTreeMap<StreamId, BTreeMap<PackId, Pack>>>,
+    /// Held while parts of a stream are sent, so that artifacts which share them send them once.
+    claims: Mutex<BTreeMap<StreamId, Arc<tokio::sync::Mutex<()>>>>,
+    /// A permit for each byte of the packs on their way, of all artifacts together.
+    buffers: Semaphore,
+    buffer_bytes: u64,
+    missing_entries: MissingEntries,
 }
 
 #[derive(Clone)]
@@ -41,9 +49,20 @@ impl PackSlice {
 }
 
 impl CopyTarget {
-    pub async fn new(store: &Arc<Store>) -> Result<Self> {
-        let target = Self { store: store.clone(), batch: store.batch(), packs: Mutex::default() };
-        target.list_again().await.map(|()| target)
+    /// `listed` are its packs, each with its size.
+    pub fn new(store: &Arc<Store>, listed: impl Iterator<Item = (PackId, u64)>) -> Self {
+        let buffer_bytes = store.op().limits().budget(PACK_BYTES_AT_ONCE, 4);
+        let target = Self {
+            store: store.clone(),
+            batch: store.batch(),
+            packs: Mutex::default(),
+            claims: Mutex::default(),
+            buffers: Semaphore::new(buffer_bytes as usize),
+            buffer_bytes,
+            missing_entries: MissingEntries::new(store),
+        };
+        listed.for_each(|(id, size)| target.note(id, Pack::Listed { size }));
+        target
     }
 
     pub async fn list_again(&self) -> Result<()> {
@@ -68,29 +87,30 @@ impl CopyTarget {
     /// Sends what `record` needs and the target lacks, and returns the record as it reads there.
     /// `Kind::Corrupt` is about the source.
     pub async fn complete(&self, from: &Store, record: &Record) -> Result<Record> {
-        let streams = record.recipe.streams.iter().zip(record.recipe.used());
-        let plans: Vec<_> = streams.map(|(stream, used)| self.plan(from, stream, used)).collect();
-        let plans = self.store.each(plans, std::convert::identity).await?;
+        let streams: Vec<_> = record.recipe.streams.iter().zip(record.recipe.used()).collect();
+        let mut claims = self.claim_incomplete(&streams).await?;
+        let plans =
+            self.store.each(&streams, |(stream, used)| self.plan(from, stream, used)).await?;
 
         let mut record = record.clone();
         let mut slices = Vec::new();
         for (place, (present, missing)) in plans.into_iter().enumerate() {
-            record.recipe.streams[place].packs = present;
-            slices.extend(missing.into_iter().map(|slice| (place, slice)));
+            let stream = &mut record.recipe.streams[place];
+            if missing.is_empty() {
+                claims.remove(&stream.id);
+            }
+            present.iter().for_each(|pack| self.missing_entries.supply(pack.id, &self.batch));
+            stream.packs = present;
+            slices.extend(missing.into_iter().map(|it| (place, it, self.batch.next_origin())));
         }
-        let sizes = slices.iter().map(|(_, slice)| slice.size());
-        self.store.op().progress().begin("copying", sizes.clone().sum());
-        let at_once = self.store.at_once(PACK_BYTES_AT_ONCE, sizes);
-        let send = |(place, slice)| {
-            let origin = self.batch.next_origin();
-            async move { self.send(from, slice, origin).await.map(|pack| (place, pack)) }
+        self.expect_bytes(slices.iter().map(|(_, slice, _)| slice.size()).sum());
+        let send = |(place, slice, origin)| async move {
+            self.send(from, slice, origin).await.map(|pack| (pack, place))
         };
-        let sent: BTreeMap<_, _> = stream::iter(slices)
-            .map(send)
-            .buffer_unordered(at_once)
-            .map_ok(|(place, pack): (usize, PackRef)| (pack, place))
-            .try_collect()
-            .await?;
+        let at_once = self.store.op().limits().connections;
+        let sent: BTreeMap<PackRef, usize> =
+            stream::iter(slices).map(send).buffer_unordered(at_once).try_collect().await?;
+        drop(claims);
         self.batch.flush().await;
         for (pack, place) in sent {
             record.recipe.streams[place].packs.push(pack);
@@ -98,15 +118,35 @@ impl CopyTarget {
         Ok(record)
     }
 
-    /// The target's packs that hold some of `missing`, and the frames that hold the rest.
-    async fn plan(
+    /// Waits until no other artifact is sending a stream of which this one lacks a part.
+    async fn claim_incomplete(
         &self,
-        from: &Store,
-        stream: &Stream,
-        mut missing: Intervals,
-    ) -> Result<(Vec<PackRef>, Vec<PackSlice>)> {
-        let at_hand = self.packs_of(stream.id).await?;
-        let mut present = Vec::new();
+        streams: &[(&Stream, Intervals)],
+    ) -> Result<BTreeMap<StreamId, OwnedMutexGuard<()>>> {
+        let covers = self.store.each(streams, |(stream, used)| self.cover(stream.id, used)).await?;
+        let incomplete = streams.iter().zip(covers).filter(|(_, (_, missing))| !missing.is_empty());
+        // In the order of their ids, so that no two artifacts wait for each other.
+        let ids: BTreeSet<_> = incomplete.map(|((stream, _), _)| stream.id).collect();
+        let mut claims = BTreeMap::new();
+        for id in ids {
+            let claim = self.claims.lock().entry(id).or_default().clone();
+            claims.insert(id, claim.lock_owned().await);
+        }
+        Ok(claims)
+    }
+
+    /// Adds to the total of the one step that all artifacts share.
+    fn expect_bytes(&self, bytes: u64) {
+        let progress = self.store.op().progress();
+        let (_, done, total) = progress.now().unwrap_or_default();
+        progress.begin("copying", total + bytes);
+        progress.advance(done);
+    }
+
+    /// The target's packs that hold some of `used`, and what none of them holds.
+    async fn cover(&self, stream: StreamId, used: &Intervals) -> Result<(Vec<PackRef>, Intervals)> {
+        let at_hand = self.packs_of(stream).await?;
+        let (mut present, mut missing) = (Vec::new(), used.clone());
         // The most useful first, so that the record names few packs.
         while let Some((_, pack, held)) = at_hand
             .iter()
@@ -117,6 +157,17 @@ impl CopyTarget {
             missing = missing.without(held);
             present.push(*pack);
         }
+        Ok((present, missing))
+    }
+
+    /// The target's packs that hold some of `used`, and the source's frames that hold the rest.
+    async fn plan(
+        &self,
+        from: &Store,
+        stream: &Stream,
+        used: &Intervals,
+    ) -> Result<(Vec<PackRef>, Vec<PackSlice>)> {
+        let (present, mut missing) = self.cover(stream.id, used).await?;
         let mut slices = Vec::new();
         for &source in &stream.packs {
             if missing.is_empty() {
@@ -142,6 +193,7 @@ impl CopyTarget {
                 Pack::Read(pack, held) => usable.push((pack, held)),
                 Pack::Listed { size } => match self.store.tables(id, None).await {
                     Ok(tables) if size == u64::from(tables.head.pack_ref(id.nonce).size) => {
+                        self.missing_entries.check(id, &tables, &self.batch).await?;
                         usable.push(self.note_head(id, &tables.head));
                     }
                     Err(error) if !error.is_damage() => return Err(error),
@@ -160,6 +212,7 @@ impl CopyTarget {
 
     async fn send(&self, from: &Store, slice: PackSlice, origin: PackOrigin) -> Result<PackRef> {
         let (size, PackSlice { source, frames }) = (slice.size(), slice);
+        let _buffer = self.buffers.acquire_many(size.min(self.buffer_bytes) as u32).await;
         let (tables, frames) = futures::try_join!(
             from.pinned_tables(&source),
             from.checked_frames(source.id, frames)

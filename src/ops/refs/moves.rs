@@ -91,7 +91,8 @@ pub async fn apply(
         false => (std::mem::take(&mut artifact.recency), artifact),
     });
     for wave in in_waves(ranked.collect()) {
-        let writes = stream::iter(wave.begin().await).map(|it| write(store, it, options));
+        wave.pause().await;
+        let writes = stream::iter(wave.items).map(|it| write(store, it, options));
         writes.buffer_unordered(ARTIFACTS_AT_ONCE).try_collect::<()>().await?;
     }
     Ok(moved)
@@ -108,10 +109,17 @@ async fn check(
     let digest = loaded.record.digest();
     let source_moved = moves.iter().filter_map(|planned| planned.source_moved).max();
     let recency = Recency::of(&loaded.record.manifest, source_moved);
-    let marks = store.marks().await?;
+    let marks = &store.marks().await?;
     let labels = &options.refs.provenance.labels;
     let (mut moved, mut to_write, mut has_settled_ref) = (Moved::default(), Vec::new(), false);
-    for Move { name, history, .. } in moves {
+    let with_note = |planned: Move| async move {
+        let note = match planned.history.target() == Some(digest) {
+            true => store.settled_note(&planned.history, marks).await?,
+            false => None,
+        };
+        Ok((planned, note))
+    };
+    for (Move { name, history, .. }, settled_note) in store.each(moves, with_note).await? {
         let previous = history.target();
         let is_named = previous == Some(digest);
         if !(is_named && resumes || options.refs.precondition.allows(&name, previous)?) {
@@ -124,7 +132,7 @@ async fn check(
         moved.named.insert(name.clone(), digest);
         if !is_named {
             moved.changes.push(Change { name: name.clone(), previous, manifest: digest });
-        } else if let Some(note) = store.settled_note(&history, &marks).await?
+        } else if let Some(note) = settled_note
             && (labels.is_empty() || *labels == note.provenance.labels)
         {
             has_settled_ref = true;

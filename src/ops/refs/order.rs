@@ -4,6 +4,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, SystemTime};
 
+use futures::future::BoxFuture;
+
 use crate::format::manifest::Manifest;
 use crate::profile::Profile;
 
@@ -11,7 +13,7 @@ use crate::profile::Profile;
 const COARSEST_STAMP: Duration = Duration::from_secs(1);
 
 /// An artifact's profile, and when its source moved.
-#[derive(Default)]
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Recency {
     profile: Option<Vec<(String, String)>>,
     moved: Option<SystemTime>,
@@ -19,23 +21,32 @@ pub struct Recency {
 
 /// Artifacts that may be written at once.
 pub struct Wave<T> {
-    items: Vec<T>,
-    follows_rivals: bool,
+    pub items: Vec<T>,
+    /// Whether it is the last of several.
+    pub follows_rivals: bool,
 }
 
 impl Recency {
     pub fn of(manifest: &Manifest, moved: Option<SystemTime>) -> Self {
         Self { profile: manifest.profile().map(Profile::fields), moved }
     }
+
+    /// Whether `--prefer newest` could have to choose between the two.
+    pub fn is_rival_of(&self, other: &Self) -> bool {
+        self.profile.is_some()
+            && self.profile == other.profile
+            && self.moved.and(other.moved).is_some()
+    }
 }
 
 impl<T> Wave<T> {
     /// Waits, before the last of several waves, until the store's stamps can tell it from the rest.
-    pub async fn begin(self) -> Vec<T> {
-        if self.follows_rivals {
-            tokio::time::sleep(COARSEST_STAMP).await;
+    pub fn pause(&self) -> BoxFuture<'static, ()> {
+        match self.follows_rivals {
+            // The time counts from the first poll.
+            true => Box::pin(async { tokio::time::sleep(COARSEST_STAMP).await }),
+            false => Box::pin(async {}),
         }
-        self.items
     }
 }
 

@@ -31,7 +31,7 @@ pub struct Witnessed {
     pub marks_seen: usize,
     /// The version of each ref whose seal was last acknowledged to it.
     pub sealed: BTreeMap<Label, VersionId>,
-    /// The version of each ref whose entry it last read.
+    /// The version of each ref whose entry it last read, or for a copy, the highest that it listed.
     pub read: BTreeMap<Label, VersionId>,
     /// The artifacts whose record it read while they still had their signature.
     pub found_signed: BTreeSet<Digest>,

@@ -118,6 +118,10 @@ impl Oracle {
             Request::Get(key, None) if bucket.objects.contains_key(key) => {
                 self.note_read(process, key)
             }
+            Request::List(prefix, after) if self.witnessed(process).command.copies_in() => {
+                let page = bucket.page(prefix, after.as_deref());
+                page.objects.iter().for_each(|object| self.note_listed(process, &object.key));
+            }
             Request::Put(key, body) if key.starts_with(keys::LEASES) => {
                 let life = Duration::from_secs(LeaseNote::decode(body).unwrap().seconds.into());
                 self.leases.insert(key.clone(), (process, time + life));
@@ -152,7 +156,8 @@ impl Oracle {
         };
         for (name, target) in promise {
             // These leave a ref that names the right digest already.
-            let may_rely = matches!(command, Command::Tag(..) | Command::Promote);
+            let may_rely =
+                matches!(command, Command::Tag(..) | Command::Promote) || command.copies_in();
             let relied_on = witnessed.read.get(&Label::of(name)).filter(|_| may_rely);
             let version = witnessed.sealed.get(&Label::of(name)).or(relied_on);
             let Some(version) = version.filter(|version| version.target == *target) else {
@@ -185,6 +190,16 @@ impl Oracle {
             && !self.landed.contains_key(key)
         {
             self.witnessed(process).found_signed.insert(digest);
+        }
+    }
+
+    /// A copy goes by listings, in which it can rely only on the highest version.
+    fn note_listed(&mut self, process: usize, key: &str) {
+        if let Some(RefKey { version, is_seal: true }) = RefKey::parse(key) {
+            let read = &mut self.witnessed(process).read;
+            if read.get(&version.label) < Some(&version) {
+                read.insert(version.label.clone(), version);
+            }
         }
     }
 
@@ -316,7 +331,7 @@ impl Oracle {
 
 /// Whether every version that the command writes or relies on is signed.
 fn signs(command: Command) -> bool {
-    matches!(command, Command::PushSigned(..) | Command::Promote | Command::CopyIn(_))
+    matches!(command, Command::PushSigned(..) | Command::Promote) || command.copies_in()
 }
 
 fn is_signed(bucket: &Bucket, digest: Digest) -> bool {

@@ -221,6 +221,7 @@ fn the_newest_of_equal_builds_is_still_the_newest_after_a_promotion_or_a_copy() 
     // Neither the order of names nor that of digests is the right one.
     builds.sort();
     for at in [3, 0, 2, 1] {
+        wait_for_a_later_stamp(&sandbox);
         sandbox.run(&format!("tag {} staging/{at}", builds[at])).ok();
     }
     sandbox.run("tag staging/* prod/*").ok();
