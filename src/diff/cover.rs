@@ -19,9 +19,9 @@ impl BaseCoverage {
     pub fn new(base: &Record, target: &Recipe) -> Self {
         let mut held = vec![Vec::new(); base.recipe.streams.len()];
         let mut longest_zeros: Option<(u32, FilePosition)> = None;
-        for (recipe, file) in base.recipe.files.iter().zip(0..) {
-            for (offset, extent) in recipe.placed() {
-                let place = FilePosition { file, offset };
+        for file in base.recipe.files.numbers() {
+            for (offset, extent) in base.recipe.files.placed(file) {
+                let place = FilePosition { file: file as u32, offset };
                 match extent.stream() {
                     Some(stream) => held[stream].push((extent.range(), place)),
                     None if longest_zeros.is_some_and(|(len, _)| len >= extent.len) => {}

@@ -1,6 +1,7 @@
 //! The range plan: which bytes of a target a base already has, and where, from two recipes alone.
 
 mod cover;
+mod range_plan;
 #[cfg(test)]
 mod tests;
 
@@ -8,8 +9,9 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use self::cover::BaseCoverage;
+pub use self::range_plan::RangePlan;
 use crate::format::manifest::Node;
-use crate::format::recipe::{Extent, FileRecipe};
+use crate::format::recipe::Extent;
 use crate::format::record::Record;
 use crate::format::span::span_range;
 
@@ -85,59 +87,56 @@ pub struct PathChanges {
 pub fn path_changes(base: &Record, target: &Record) -> PathChanges {
     let mut changes = PathChanges::default();
     for entry in target.manifest.entries() {
-        match (base.manifest.entry(&entry.path).map(|old| &old.node), &entry.node) {
-            (None, _) => changes.added.push(entry.path.clone()),
+        match (base.manifest.entry(entry.path).map(|old| old.node), entry.node) {
+            (None, _) => changes.added.push(entry.path.into()),
             (Some(Node::File { mode: old, .. }), Node::File { mode, .. }) if old == mode => {}
             (Some(old), new) if old == new => {}
-            _ => changes.retyped.push(entry.path.clone()),
+            _ => changes.retyped.push(entry.path.into()),
         }
     }
     let gone =
-        base.manifest.entries().iter().filter(|old| target.manifest.entry(&old.path).is_none());
-    changes.removed = gone.map(|old| old.path.clone()).collect();
+        base.manifest.entries().iter().filter(|old| target.manifest.entry(old.path).is_none());
+    changes.removed = gone.map(|old| old.path.into()).collect();
     changes
 }
 
-/// One plan for each file of the target. It holds for any record of the two artifacts.
-pub type RangePlan = Vec<FilePlan>;
-
 pub fn plan(base: &Record, target: &Record) -> RangePlan {
     let cover = BaseCoverage::new(base, &target.recipe);
-    let numbered = || base.manifest.files().zip(0u32..);
-    let by_path: BTreeMap<_, _> = numbered().map(|(file, number)| (file.path, number)).collect();
-    let by_hash: BTreeMap<_, _> = numbered()
-        .filter(|(file, _)| file.size > 0)
-        .map(|(file, number)| (file.hash, number))
-        .collect();
+    let hash_of = |&number: &u32| base.manifest.file_hash(number as usize);
+    let numbered = base.manifest.files().zip(0u32..);
+    let mut by_hash: Vec<_> = numbered.filter(|(file, _)| file.size > 0).map(|(_, n)| n).collect();
+    by_hash.sort_unstable_by_key(|number| (hash_of(number), *number));
 
-    let plan_file = |(number, recipe): (usize, &FileRecipe)| {
-        let file = target.manifest.file(number);
-        let identical = by_hash.get(&file.hash).copied();
+    let plan_file = |number: usize| {
+        let (file, recipes) = (target.manifest.file(number), &target.recipe.files);
+        let up_to_hash = &by_hash[..by_hash.partition_point(|it| *hash_of(it) <= file.hash)];
+        let identical = up_to_hash.last().copied().filter(|last| *hash_of(last) == file.hash);
         let mut relocated = FilePlan::default();
         match identical {
             Some(identical) => {
                 relocated.push(file.size, Some(FilePosition { file: identical, offset: 0 }))
             }
-            None => recipe.extents.iter().for_each(|extent| cover.locate(extent, &mut relocated)),
+            None => recipes.extents(number).iter().for_each(|it| cover.locate(it, &mut relocated)),
         }
-        let Some(paired) = by_path.get(file.path).copied().or_else(|| most_shared(&relocated))
-        else {
+        let at_same_path = base.manifest.file_number(file.path).map(|number| number as u32);
+        let Some(paired) = at_same_path.or_else(|| most_shared(&relocated)) else {
             return relocated;
         };
         let old = base.manifest.file(paired as usize);
         let same = if old.hash == file.hash {
             Vec::from_iter(Some(0..file.size))
         } else {
-            let old_recipe = &base.recipe.files[paired as usize];
-            let mut same = same_extents(old_recipe, recipe, &cover);
+            let old_extents = base.recipe.files.placed(paired as usize);
+            let mut same = same_extents(old_extents, recipes.placed(number), &cover);
             // Equal span hashes find equal bytes even where they were not deduplicated.
-            let spans = recipe.spans.iter().zip(&old_recipe.spans).enumerate();
+            let old_spans = base.span_hashes(paired as usize);
+            let spans = target.span_hashes(number).iter().zip(old_spans).enumerate();
             same.extend(spans.filter(|(_, (a, b))| a == b).map(|(n, _)| span_range(file.size, n)));
             merged(same)
         };
         overlay(&relocated, paired, &same)
     };
-    target.recipe.files.iter().enumerate().map(plan_file).collect()
+    target.recipe.files.numbers().map(plan_file).collect()
 }
 
 fn most_shared(plan: &FilePlan) -> Option<u32> {
@@ -151,10 +150,14 @@ fn most_shared(plan: &FilePlan) -> Option<u32> {
 }
 
 /// Where two files take the same bytes of the same stream at the same offset.
-fn same_extents(old: &FileRecipe, new: &FileRecipe, cover: &BaseCoverage) -> Vec<Range<u64>> {
+fn same_extents(
+    old: impl Iterator<Item = (u64, Extent)>,
+    new: impl Iterator<Item = (u64, Extent)>,
+    cover: &BaseCoverage,
+) -> Vec<Range<u64>> {
     let end = |(at, extent): (u64, Extent)| at + u64::from(extent.len);
     let shift = |(at, extent): (u64, Extent)| at.wrapping_sub(extent.offset.into());
-    let (mut olds, mut news) = (old.placed().peekable(), new.placed().peekable());
+    let (mut olds, mut news) = (old.peekable(), new.peekable());
     let mut same = Vec::new();
     while let (Some(&old), Some(&new)) = (olds.peek(), news.peek()) {
         let agree = match (old.1.stream(), new.1.stream()) {

@@ -71,8 +71,8 @@ async fn the_base_and_the_new_ranges_rebuild_the_target() {
         let plans = plan(&*pushed(&store, &base).await, &*pushed(&store, &target).await);
 
         let old: Vec<_> = base.iter().collect();
-        assert_eq!(plans.len(), target.len());
-        for ((path, wanted), plan) in target.iter().zip(&plans) {
+        assert_eq!(plans.iter().len(), target.len());
+        for ((path, wanted), plan) in target.iter().zip(plans.iter()) {
             let mut rebuilt = Vec::<u8>::new();
             for run in &plan.runs {
                 assert_eq!(run.offset, rebuilt.len() as u64, "seed {seed}");
@@ -105,7 +105,7 @@ async fn an_edit_in_place_of_a_renamed_file_is_one_small_change() {
     bytes[150_000] ^= 1;
     let target = pushed(&store, &Files::from([("new".into(), bytes)])).await;
 
-    let plan = &plan(&base, &target)[0];
+    let plan = plan(&base, &target).file(0);
     assert_eq!(plan.base, Some(1));
     let [changed] = &plan.changed()[..] else { panic!("{plan:?}") };
     assert!(changed.contains(&150_000) && changed.end - changed.start <= 32 << 10);

@@ -14,6 +14,7 @@ use crate::format::record::Record;
 use crate::names::{Artifact, Candidate};
 use crate::node::cache::{Cache, Pin};
 use crate::node::peer::{Peers, Roster};
+use crate::profile::Profile;
 use crate::runtime::Operation;
 use crate::signing::TrustedKeys;
 use crate::store::{Lease, Store, StoreHandle};
@@ -120,22 +121,45 @@ impl Fetcher {
         let _ = self.offered.set(manifest);
     }
 
-    /// The manifest, if it can be had without the store.
-    pub async fn local_manifest(&self, digest: Digest) -> Option<Arc<Manifest>> {
-        match self.offered.get().filter(|offered| offered.digest() == digest) {
-            Some(offered) => Some(offered.clone()),
-            None => self.on_cache(move |cache| cache.manifest(digest)).await.flatten(),
-        }
+    fn offered(&self, digest: Digest) -> Option<&Arc<Manifest>> {
+        self.offered.get().filter(|offered| offered.digest() == digest)
     }
 
     pub async fn manifest(&self, digest: Digest) -> Result<Arc<Manifest>> {
-        if let Some(cached) = self.local_manifest(digest).await {
+        match self.offered(digest) {
+            Some(offered) => Ok(offered.clone()),
+            None => self.extract(digest, Arc::new).await,
+        }
+    }
+
+    /// The profile of a manifest that has been checked whole, and is not kept in memory.
+    pub async fn profile(&self, digest: Digest) -> Result<Option<Profile>> {
+        match self.offered(digest) {
+            Some(offered) => Ok(offered.profile().cloned()),
+            None => self.extract(digest, Manifest::into_profile).await,
+        }
+    }
+
+    /// The same, if the manifest can be had without the store.
+    pub async fn local_profile(&self, digest: Digest) -> Option<Option<Profile>> {
+        match self.offered(digest) {
+            Some(offered) => Some(offered.profile().cloned()),
+            None => self.on_cache(move |it| it.manifest(digest, Manifest::into_profile)).await?,
+        }
+    }
+
+    async fn extract<T: Send + 'static>(
+        &self,
+        digest: Digest,
+        extract: fn(Manifest) -> T,
+    ) -> Result<T> {
+        if let Some(Some(cached)) = self.on_cache(move |it| it.manifest(digest, extract)).await {
             return Ok(cached);
         }
-        let manifest = self.store().await?.manifest(digest).await?;
-        let kept = manifest.clone();
-        self.maintain_cache(move |cache| cache.keep_manifest(&kept)).await;
-        Ok(manifest)
+        let read = self.store().await?.manifest_extract(digest, extract).await?;
+        let section = read.section.clone();
+        self.maintain_cache(move |cache| cache.keep_manifest(digest, &section)).await;
+        Ok(read.value)
     }
 
     /// A record of `digest`. One from the cache may name packs that have since been replaced.

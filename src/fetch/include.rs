@@ -81,11 +81,10 @@ impl Include {
         let mut deciders: Vec<Option<usize>> = Vec::with_capacity(entries.len());
         let mut has_matched = vec![false; self.patterns.len()];
         for entry in entries {
-            let found =
-                self.matcher.matched(&entry.path, matches!(entry.node, Node::Folder { .. }));
+            let found = self.matcher.matched(entry.path, matches!(entry.node, Node::Folder { .. }));
             let own = found.inner().and_then(|glob| glob.from()?.to_str()?.parse::<usize>().ok());
             own.into_iter().for_each(|number| has_matched[number] = true);
-            let inherited = parent_of(manifest, &entry.path).and_then(|at| deciders[at]);
+            let inherited = parent_of(manifest, entry.path).and_then(|at| deciders[at]);
             deciders.push(own.max(inherited));
         }
         let verdict = |decider: Option<usize>| match decider {
@@ -98,7 +97,7 @@ impl Include {
             let alone = Self::new([pattern]).map(|alone| alone.matcher);
             alone.is_ok_and(|alone| {
                 entries.iter().all(|entry| {
-                    alone.matched(&entry.path, matches!(entry.node, Node::Folder { .. })).is_none()
+                    alone.matched(entry.path, matches!(entry.node, Node::Folder { .. })).is_none()
                 })
             })
         };
@@ -114,7 +113,7 @@ const MOST_IDLE_CHECKED: usize = 16;
 
 /// The place of `path` among the manifest's entries.
 pub(super) fn place_of(manifest: &Manifest, path: &str) -> Option<usize> {
-    manifest.entries().binary_search_by(|entry| entry.path.as_str().cmp(path)).ok()
+    manifest.entries().place_of(path)
 }
 
 pub(super) fn parent_of(manifest: &Manifest, path: &str) -> Option<usize> {

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use crate::diff::FilePosition;
 use crate::error::Result;
 use crate::format::record::Record;
-use crate::format::span::{SPAN_BYTES, SpanHash, hash_span, span_range};
+use crate::format::span::{SPAN_BYTES, SpanHash, hash_span, span_count, span_range};
 use crate::format::subtrees::{
     LONGEST_READ, Subtree, covered_by_subtrees, finish_span, hash_subtrees,
 };
@@ -63,9 +63,8 @@ impl Output {
 
     /// Every span of the artifact.
     pub fn all_spans(record: &Record) -> impl Iterator<Item = (u32, u32)> {
-        let files = record.recipe.files.iter().zip(0..);
-        files
-            .flat_map(|(recipe, file)| (0..recipe.spans.len() as u32).map(move |span| (file, span)))
+        let files = record.manifest.files().zip(0..);
+        files.flat_map(|(file, n)| (0..span_count(file.size) as u32).map(move |span| (n, span)))
     }
 
     fn unverified(&self) -> impl Iterator<Item = &Span> {
@@ -154,7 +153,7 @@ impl Output {
     }
 
     fn check(&self, span: &Span, found: SpanHash) -> Result<()> {
-        if found != self.record.recipe.files[span.file as usize].spans[span.number as usize] {
+        if found != self.record.span_hashes(span.file as usize)[span.number as usize] {
             return Ok(());
         }
         span.is_verified.store(true, Relaxed);

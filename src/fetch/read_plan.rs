@@ -75,15 +75,14 @@ impl ReadPlan {
         let mut plan = Self { streams, local: Vec::new(), bytes: 0, gap_budget: 0 };
         for ranges in lacking.chunk_by(|a, b| a.0 == b.0) {
             let file = ranges[0].0;
-            let recipe = &record.recipe.files[file as usize];
-            if recipe.extents.is_empty() {
+            if record.recipe.files.extents(file as usize).is_empty() {
                 plan.local.push(LocalPiece {
                     len: 0,
                     to: FilePosition { file, offset: 0 },
                     from: None,
                 });
             }
-            for (at, extent) in recipe.placed() {
+            for (at, extent) in record.recipe.files.placed(file as usize) {
                 let parts =
                     split_among(at..at + u64::from(extent.len), ranges, |(_, range)| range.clone());
                 for (part, _) in parts.filter(|(_, lacked)| lacked.is_some()) {
@@ -126,7 +125,7 @@ impl ReadPlan {
     ) -> Vec<Range<u64>> {
         let mut rest = vec![range];
         for (base, plans) in bases.iter().enumerate() {
-            let runs = &plans[file as usize].runs;
+            let runs = &*plans.runs(file as usize);
             for range in std::mem::take(&mut rest) {
                 for (part, run) in split_among(range, runs, Run::range) {
                     let source =

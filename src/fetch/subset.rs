@@ -10,7 +10,7 @@ use super::include::{Include, Verdict, parent_of, place_of};
 use crate::digest::Digest;
 use crate::error::{Error, Kind, Result, Setting};
 use crate::format::manifest::{Manifest, Node};
-use crate::format::recipe::{Extent, FileRecipe, Recipe};
+use crate::format::recipe::{Extent, FileRecipes, Recipe};
 use crate::format::record::Record;
 use crate::runtime::Operation;
 use crate::text::escaped;
@@ -73,12 +73,12 @@ impl Subset {
             Error::new(Kind::NotFound, format!("{digest} has no file {name}"))
                 .adjust(Setting::Include, "`onggi inspect` lists its files")
         })?;
-        let is_file = |&at: &usize| matches!(artifact.entries()[at].node, Node::File { .. });
+        let is_file = |&at: &usize| matches!(artifact.entries().get(at).node, Node::File { .. });
         let file = place_of(artifact, &target).filter(is_file).ok_or_else(|| {
             Error::invalid(format!("'{name}' is a folder in {digest}")).hint("name a file in it")
         })?;
         let mut is_chosen = vec![false; artifact.entries().len()];
-        std::iter::successors(Some(file), |&at| parent_of(artifact, &artifact.entries()[at].path))
+        std::iter::successors(Some(file), |&at| parent_of(artifact, artifact.entries().path(at)))
             .for_each(|at| is_chosen[at] = true);
         Self::of_entries(artifact, &is_chosen)
     }
@@ -89,12 +89,12 @@ impl Subset {
             return Ok(Self::whole(artifact));
         }
         let all = || artifact.entries().iter().zip(is_chosen);
-        let entries = all().filter(|(_, is_chosen)| **is_chosen).map(|(entry, _)| entry.clone());
+        let entries = all().filter(|(_, is_chosen)| **is_chosen).map(|(entry, _)| entry);
         let files = all().filter(|(entry, _)| matches!(entry.node, Node::File { .. })).zip(0..);
         let files = files.filter(|((_, is_chosen), _)| **is_chosen).map(|(_, number)| number);
         Ok(Self {
             artifact: artifact.digest(),
-            manifest: Arc::new(Manifest::new(entries.collect(), None)?),
+            manifest: Arc::new(Manifest::of_sorted(entries.collect(), None)?),
             files: Some(files.collect()),
         })
     }
@@ -117,21 +117,23 @@ impl Subset {
     pub fn narrow(&self, record: &Arc<Record>) -> Arc<Record> {
         assert_eq!(record.digest(), self.artifact(), "the record is of another artifact");
         let Some(files) = &self.files else { return record.clone() };
-        let files = || files.iter().map(|&number| &record.recipe.files[number as usize]);
-        let used = files().flat_map(|file| &file.extents).filter_map(Extent::stream);
-        let mut places: BTreeMap<usize, usize> = used.map(|stream| (stream, 0)).collect();
+        let files = || files.iter().map(|&number| number as usize);
+        let extents = |file| record.recipe.files.extents(file);
+        let used = files().flat_map(extents).filter_map(Extent::stream);
+        let mut places = BTreeMap::new();
+        places.extend(used.map(|stream| (stream, 0)));
         places.values_mut().zip(0..).for_each(|(place, next)| *place = next);
         let renumber = |&extent: &Extent| match extent.stream() {
             Some(stream) => Extent::stored(places[&stream], extent.offset, extent.len),
             None => extent,
         };
-        let narrow = |file: &FileRecipe| FileRecipe {
-            extents: file.extents.iter().map(renumber).collect(),
-            spans: file.spans.clone(),
-        };
+        let mut narrowed = FileRecipes::default();
+        for file in files() {
+            narrowed.push(extents(file).iter().map(renumber), record.span_hashes(file));
+        }
         let recipe = Recipe {
             streams: places.keys().map(|&stream| record.recipe.streams[stream].clone()).collect(),
-            files: files().map(narrow).collect(),
+            files: narrowed,
         };
         Arc::new(Record { manifest: self.manifest.clone(), recipe })
     }
@@ -160,16 +162,16 @@ fn close_over_links(manifest: &Manifest, verdicts: &[Verdict]) -> Vec<bool> {
         if std::mem::replace(&mut is_chosen[at], true) {
             continue;
         }
-        ahead.extend(parent_of(manifest, &entries[at].path));
-        if matches!(entries[at].node, Node::Link { .. }) && verdicts[at] != Verdict::Excluded {
-            let target = resolve(manifest, &entries[at].path, |passed| ahead.push(passed));
+        ahead.extend(parent_of(manifest, entries.path(at)));
+        if matches!(entries.get(at).node, Node::Link { .. }) && verdicts[at] != Verdict::Excluded {
+            let target = resolve(manifest, entries.path(at), |passed| ahead.push(passed));
             let Some(target) = target.filter(|target| opened.insert(target.clone())) else {
                 continue;
             };
             let prefix = if target.is_empty() { target } else { target + "/" };
-            let first = entries.partition_point(|entry| entry.path < prefix);
+            let first = entries.first_from(&prefix);
             let below =
-                (first..entries.len()).take_while(|&at| entries[at].path.starts_with(&prefix));
+                (first..entries.len()).take_while(|&at| entries.path(at).starts_with(&prefix));
             ahead.extend(below.filter(|&at| verdicts[at] != Verdict::Excluded));
         }
     }
@@ -189,7 +191,7 @@ fn resolve(manifest: &Manifest, path: &str, mut pass: impl FnMut(usize)) -> Opti
                 behind.push(name);
                 let at = place_of(manifest, &behind.join("/"))?;
                 pass(at);
-                if let Node::Link { target } = &manifest.entries()[at].node {
+                if let Node::Link { target } = manifest.entries().get(at).node {
                     hops = Some(hops + 1).filter(|&hops| hops <= MAX_LINK_HOPS)?;
                     behind.pop();
                     ahead.extend(target.rsplit('/'));
@@ -223,7 +225,7 @@ mod tests {
 
     fn chosen(names: &str, patterns: &str) -> String {
         let subset = subset(names, patterns).unwrap();
-        let paths: Vec<_> = subset.manifest.entries().iter().map(|it| it.path.as_str()).collect();
+        let paths: Vec<_> = subset.manifest.entries().iter().map(|it| it.path).collect();
         paths.join(" ")
     }
 

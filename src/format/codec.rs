@@ -23,7 +23,7 @@ const PLANE_RAW: u8 = 0;
 const PLANE_ZSTD: u8 = 1;
 const PLANE_CONSTANT: u8 = 2;
 
-const ZSTD_LEVEL: i32 = 3;
+pub(super) const ZSTD_LEVEL: i32 = 3;
 
 struct Encoder {
     plain: CCtx<'static>,

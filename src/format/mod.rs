@@ -18,3 +18,4 @@ pub mod record;
 pub mod span;
 pub mod subtrees;
 pub mod wire;
+mod zstd_stream;

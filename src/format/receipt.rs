@@ -48,7 +48,10 @@ impl Receipt {
 
     pub fn encode(&self, identity: Identity) -> Result<Vec<u8>> {
         let header = encode_header(identity, self.record.digest());
-        Ok([header, self.encode_notes(), self.record.encode()?.bytes].concat())
+        // In place, since the record may be tens of megabytes.
+        let mut bytes = self.record.encode()?.bytes;
+        bytes.splice(..0, [header, self.encode_notes()].concat());
+        Ok(bytes)
     }
 
     fn encode_notes(&self) -> Vec<u8> {
@@ -71,9 +74,9 @@ impl Receipt {
         out
     }
 
-    /// Reads what follows a header that names `digest`.
-    pub fn decode(body: &[u8], digest: Digest) -> Result<Self> {
-        let record = |bytes| Record::decode(bytes, digest).map(Arc::new);
+    /// Reads what follows a header that names `digest`. `known` is shared if it is that manifest.
+    pub fn decode(body: &[u8], digest: Digest, known: Option<&Arc<Manifest>>) -> Result<Self> {
+        let record = |bytes| Record::decode_sharing(bytes, digest, known).map(Arc::new);
         if !body.starts_with(NOTES_MAGIC) {
             return Ok(Self { record: record(body)?, subset_of: None, keeps_modes: true });
         }

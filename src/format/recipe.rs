@@ -47,6 +47,7 @@ pub struct Stream {
     pub packs: Vec<PackRef>,
 }
 
+/// One file's part of a recipe, while it is put together.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct FileRecipe {
     pub extents: Vec<Extent>,
@@ -71,11 +72,62 @@ impl FileRecipe {
 
     /// Each extent with its offset in the file.
     pub fn placed(&self) -> impl Iterator<Item = (u64, Extent)> {
-        self.extents.iter().scan(0, |end, &extent| {
-            let at = *end;
-            *end += u64::from(extent.len);
-            Some((at, extent))
-        })
+        placed(&self.extents)
+    }
+}
+
+fn placed(extents: &[Extent]) -> impl Iterator<Item = (u64, Extent)> {
+    extents.iter().scan(0, |end, &extent| {
+        let at = *end;
+        *end += u64::from(extent.len);
+        Some((at, extent))
+    })
+}
+
+/// The recipes of all files by their numbers, packed since there may be half a million.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct FileRecipes {
+    extents: Vec<Extent>,
+    /// Where each file's extents end.
+    ends: Vec<u32>,
+    /// Of the files with several spans. The manifest has the hash of a single one.
+    spans: BTreeMap<usize, Box<[SpanHash]>>,
+}
+
+impl FileRecipes {
+    /// Adds the next file.
+    pub fn push(&mut self, extents: impl IntoIterator<Item = Extent>, spans: &[SpanHash]) {
+        if spans.len() > 1 {
+            self.spans.insert(self.ends.len(), spans.into());
+        }
+        self.extents.extend(extents);
+        self.ends.push(self.extents.len() as u32);
+    }
+
+    pub fn numbers(&self) -> Range<usize> {
+        0..self.ends.len()
+    }
+
+    pub fn extents(&self, file: usize) -> &[Extent] {
+        let start = if file == 0 { 0 } else { self.ends[file - 1] };
+        &self.extents[start as usize..self.ends[file] as usize]
+    }
+
+    /// Each extent with its offset in the file.
+    pub fn placed(&self, file: usize) -> impl Iterator<Item = (u64, Extent)> {
+        placed(self.extents(file))
+    }
+
+    pub(super) fn spans(&self, file: usize) -> Option<&[SpanHash]> {
+        self.spans.get(&file).map(|spans| &**spans)
+    }
+}
+
+impl FromIterator<FileRecipe> for FileRecipes {
+    fn from_iter<I: IntoIterator<Item = FileRecipe>>(files: I) -> Self {
+        let mut packed = Self::default();
+        files.into_iter().for_each(|file| packed.push(file.extents, &file.spans));
+        packed
     }
 }
 
@@ -83,7 +135,7 @@ impl FileRecipe {
 pub struct Recipe {
     pub streams: Vec<Stream>,
     /// In the order of [`Manifest::files`].
-    pub files: Vec<FileRecipe>,
+    pub files: FileRecipes,
 }
 
 impl Recipe {
@@ -94,13 +146,7 @@ impl Recipe {
 
     /// The bytes used of each stream, in the order of `streams`.
     pub fn used(&self) -> Vec<Intervals> {
-        let mut used = vec![Vec::new(); self.streams.len()];
-        for extent in self.files.iter().flat_map(|file| &file.extents) {
-            if let Some(stream) = extent.stream() {
-                used[stream].push(extent.range());
-            }
-        }
-        used.into_iter().map(Intervals::from_iter).collect()
+        used_by(&self.files.extents, &self.streams)
     }
 
     /// Each stream's index, by its id.
@@ -121,17 +167,17 @@ impl Recipe {
                 out.extend(pack.head_sum.0);
             }
         }
-        for file in &self.files {
-            out.put_varint(file.extents.len() as u64);
-            for extent in &file.extents {
+        for file in self.files.numbers() {
+            out.put_varint(self.files.extents(file).len() as u64);
+            for extent in self.files.extents(file) {
                 out.put_varint(extent.source.into());
                 if extent.source != 0 {
                     out.put_varint(extent.offset.into());
                 }
                 out.put_varint(extent.len.into());
             }
-            if file.spans.len() > 1 {
-                out.extend(file.spans.as_flattened());
+            if let Some(spans) = self.files.spans(file) {
+                out.extend(spans.as_flattened());
             }
         }
         out
@@ -142,28 +188,61 @@ impl Recipe {
         let mut reader = Reader::new(bytes, "recipe");
         let streams: Vec<_> =
             (0..reader.count(17)?).map(|_| read_stream(&mut reader)).collect::<Result<_>>()?;
-        let mut files = Vec::with_capacity(manifest.files().len());
+        let mut files = FileRecipes::default();
         for file in manifest.files() {
-            let count = reader.count(2)?;
-            let mut extents = Vec::with_capacity(count);
-            for _ in 0..count {
-                extents.push(read_extent(&mut reader, streams.len() as u32)?);
+            let mut filled = 0;
+            for _ in 0..reader.count(2)? {
+                let extent = read_extent(&mut reader, streams.len() as u32)?;
+                filled += u64::from(extent.len);
+                files.extents.push(extent);
             }
-            let filled: u64 = extents.iter().map(|extent| u64::from(extent.len)).sum();
             reader.ensure(filled == file.size)?;
             let spans = match span_count(file.size) {
-                1 => vec![file.hash.0],
-                count => reader.bytes(count * size_of::<SpanHash>())?.as_chunks().0.to_vec(),
+                1 => std::slice::from_ref(&file.hash.0),
+                count => reader.bytes(count * size_of::<SpanHash>())?.as_chunks().0,
             };
-            if merge_spans(&spans) != file.hash {
+            if merge_spans(spans) != file.hash {
                 return Err(Error::corrupt("the recipe does not match the manifest's hashes"));
             }
-            files.push(FileRecipe { extents, spans });
+            files.push([], spans);
         }
         let recipe = Self { streams, files };
         reader.ensure(recipe.stream_places().len() == recipe.streams.len())?;
         reader.end().map(|()| recipe)
     }
+}
+
+/// A recipe whose files can still be changed in any order.
+pub struct DraftRecipe {
+    pub streams: Vec<Stream>,
+    pub files: Vec<FileRecipe>,
+}
+
+impl DraftRecipe {
+    /// As [`Recipe::used`].
+    pub fn used(&self) -> Vec<Intervals> {
+        used_by(self.files.iter().flat_map(|file| &file.extents), &self.streams)
+    }
+}
+
+impl From<DraftRecipe> for Recipe {
+    fn from(DraftRecipe { streams, files }: DraftRecipe) -> Self {
+        Self { streams, files: files.into_iter().collect() }
+    }
+}
+
+/// The bytes that `extents` use of each of `streams`.
+fn used_by<'a>(
+    extents: impl IntoIterator<Item = &'a Extent>,
+    streams: &[Stream],
+) -> Vec<Intervals> {
+    let mut used = vec![Vec::new(); streams.len()];
+    for extent in extents {
+        if let Some(stream) = extent.stream() {
+            used[stream].push(extent.range());
+        }
+    }
+    used.into_iter().map(Intervals::from_iter).collect()
 }
 
 fn read_stream(reader: &mut Reader) -> Result<Stream> {

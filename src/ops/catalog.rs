@@ -74,9 +74,10 @@ pub async fn list(
     let digests: BTreeSet<Digest> = refs.values().copied().collect();
     store.expect_lookups(digests.len()).await?;
     let read = store.each(digests, |digest| async move {
-        match store.manifest(digest).await {
+        let summary = |it: Manifest| (it.logical_bytes(), it.into_profile());
+        match store.manifest_extract(digest, summary).await {
             Err(error) if !error.is_damage() => Err(error),
-            read => Ok((digest, read.map(|it| (it.logical_bytes(), it.profile().cloned())))),
+            read => Ok((digest, read.map(|it| it.value))),
         }
     });
     let read: BTreeMap<_, _> = read.await?.into_iter().collect();

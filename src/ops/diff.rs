@@ -84,8 +84,8 @@ pub async fn diff(
     let plans = Arc::new(op.cpu().run(move || plan(&records.0, &records.1)).await);
     let new_stored = fetch_bytes(fetcher, &target, std::slice::from_ref(&plans)).await?;
     let mut totals = Totals::default();
-    plans.iter().for_each(|plan| totals.add(plan));
-    let files = target.manifest.files().zip(&*plans);
+    plans.iter().for_each(|plan| totals.add(&plan));
+    let files = target.manifest.files().zip(plans.iter());
     Ok(DiffReport {
         schema: "onggi.rangeplan.v1",
         base_manifest: base.digest(),
@@ -94,7 +94,7 @@ pub async fn diff(
         new_stored,
         paths: path_changes(&base, &target),
         files: files
-            .map(|(file, plan)| file_report(&base.manifest, file, plan, with_ranges))
+            .map(|(file, plan)| file_report(&base.manifest, file, &plan, with_ranges))
             .collect(),
     })
 }

@@ -110,9 +110,10 @@ pub fn candidate(bytes: &[u8]) -> bool {
 pub fn manifest(json: &[u8]) -> bool {
     let Ok(manifest) = Manifest::decode(json.to_vec(), Digest::of(json)) else { return false };
     for entry in manifest.entries() {
-        let mut parts = std::path::Path::new(&entry.path).components();
+        let mut parts = std::path::Path::new(entry.path).components();
         assert!(parts.all(|part| matches!(part, std::path::Component::Normal(_))), "{entry:?}");
     }
+    assert_eq!(manifest.json(), json);
     let again = Manifest::new(manifest.entries().to_vec(), manifest.profile().cloned()).unwrap();
     assert_eq!(again.logical_bytes(), manifest.logical_bytes());
     assert_eq!(decode_manifest(&encode_manifest(&again), again.digest()).unwrap(), again);
@@ -218,9 +219,10 @@ fn reads_as_record(stored: &[u8], manifest: Arc<Manifest>) -> bool {
     let Ok(record) = Record::decode(stored, manifest.digest()) else { return false };
     assert_eq!(record.manifest, manifest);
     assert_eq!(record.recipe.used().len(), record.recipe.streams.len());
-    for (file, recipe) in manifest.files().zip(&record.recipe.files) {
-        assert_eq!(recipe.extents.iter().map(|e| u64::from(e.len)).sum::<u64>(), file.size);
-        assert!(recipe.extents.iter().all(|extent| extent.range().end <= MAX_STREAM_BYTES));
+    for (number, file) in manifest.files().enumerate() {
+        let extents = record.recipe.files.extents(number);
+        assert_eq!(extents.iter().map(|e| u64::from(e.len)).sum::<u64>(), file.size);
+        assert!(extents.iter().all(|extent| extent.range().end <= MAX_STREAM_BYTES));
     }
     assert_eq!(Record::decode(&record.encode().unwrap().bytes, record.digest()).unwrap(), record);
     true

@@ -82,7 +82,7 @@ fn sample_recipe() -> Recipe {
         FileRecipe { extents: small, spans: vec![[9; 32]] },
         FileRecipe { extents: large, spans: SPANS.into() },
     ];
-    Recipe { streams: vec![stream(1), stream(2)], files }
+    Recipe { streams: vec![stream(1), stream(2)], files: files.into_iter().collect() }
 }
 
 pub fn frame() -> Vec<Vec<u8>> {
@@ -125,7 +125,7 @@ pub fn keys() -> Vec<Vec<u8>> {
 }
 
 pub fn manifest() -> Vec<Vec<u8>> {
-    vec![sample_manifest().json().into()]
+    vec![sample_manifest().json()]
 }
 
 pub fn notes() -> Vec<Vec<u8>> {

@@ -1,16 +1,23 @@
 //! The connections and memory that all operations of a process share.
 //!
 //! Waiters are served in order. To rule out deadlock, memory is reserved before a transfer slot, and
-//! a transfer slot before a request slot; nothing waits for a second one of the same kind.
+//! a transfer slot or room for a manifest before a request slot; nothing waits for a second one of
+//! the same kind.
 
 use std::sync::Arc;
 
+use parking_lot::{Condvar, Mutex};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::{Counter, Limits};
 
 /// For buffers that an operation holds throughout, such as the packs of a push.
 const BUFFER_BYTES: u64 = 1 << 30;
+
+/// For manifests as they are stored, from their request until they have been decoded.
+const STORED_MANIFEST_BYTES: u64 = 128 << 20;
+/// For the manifests that are being decoded, by the length of their JSON.
+const DECODING_BYTES: u64 = 256 << 20;
 
 /// A share of a budget, given back when it is dropped.
 pub type Permit = OwnedSemaphorePermit;
@@ -21,6 +28,9 @@ pub struct Budgets {
     leases: Arc<Semaphore>,
     memory: Arc<Semaphore>,
     memory_bytes: u64,
+    manifests: Arc<Semaphore>,
+    manifest_bytes: u64,
+    decoding: BlockingBudget,
     /// The trees being written now, whose dirty pages share the memory limit.
     pub trees_being_written: Counter,
     pub bytes_being_written: Counter,
@@ -29,12 +39,16 @@ pub struct Budgets {
 impl Budgets {
     pub fn new(limits: &Limits) -> Self {
         let memory_bytes = limits.budget(BUFFER_BYTES, 2);
+        let manifest_bytes = limits.budget(STORED_MANIFEST_BYTES, 8);
         Self {
             transfers: Arc::new(Semaphore::new(limits.connections)),
             requests: Arc::new(Semaphore::new(limits.connections)),
             leases: Arc::new(Semaphore::new(limits.connections)),
             memory: Arc::new(Semaphore::new(memory_bytes as usize)),
             memory_bytes,
+            manifests: Arc::new(Semaphore::new(manifest_bytes as usize)),
+            manifest_bytes,
+            decoding: BlockingBudget::new(limits.budget(DECODING_BYTES, 4)),
             trees_being_written: Counter::default(),
             bytes_being_written: Counter::default(),
         }
@@ -61,8 +75,91 @@ impl Budgets {
     pub async fn memory(&self, bytes: u64) -> Permit {
         acquire(&self.memory, bytes.min(self.memory_bytes) as u32).await
     }
+
+    /// Waits for room to read a manifest that is stored in `bytes`. A large one gets all there is.
+    pub async fn stored_manifest(&self, bytes: u64) -> Permit {
+        acquire(&self.manifests, bytes.min(self.manifest_bytes) as u32).await
+    }
+
+    /// Runs `decode` once there is room for `bytes`. It blocks, so call it on a pool.
+    pub fn while_decoding<T>(&self, bytes: u64, decode: impl FnOnce() -> T) -> T {
+        let _share = self.decoding.take(bytes);
+        decode()
+    }
+}
+
+/// A budget that is held only by running threads. Unlike a permit, a share cannot be stuck in a
+/// future that nobody polls, so the cache stays readable while a lookup in the store is set aside.
+struct BlockingBudget {
+    total: u64,
+    free: Mutex<u64>,
+    /// Held while waiting, so that small takers cannot starve a large one.
+    turn: Mutex<()>,
+    returned: Condvar,
+}
+
+struct BlockingShare<'a>(&'a BlockingBudget, u64);
+
+impl BlockingBudget {
+    fn new(total: u64) -> Self {
+        Self { total, free: total.into(), turn: Mutex::new(()), returned: Condvar::new() }
+    }
+
+    fn take(&self, bytes: u64) -> BlockingShare<'_> {
+        let (bytes, _turn) = (bytes.min(self.total), self.turn.lock());
+        let mut free = self.free.lock();
+        while *free < bytes {
+            self.returned.wait(&mut free);
+        }
+        *free -= bytes;
+        BlockingShare(self, bytes)
+    }
+}
+
+impl Drop for BlockingShare<'_> {
+    fn drop(&mut self) {
+        *self.0.free.lock() += self.1;
+        self.0.returned.notify_one();
+    }
 }
 
 async fn acquire(budget: &Arc<Semaphore>, amount: u32) -> Permit {
     budget.clone().acquire_many_owned(amount).await.expect("budgets are never closed")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+
+    use futures::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn manifests_are_admitted_by_their_size_and_the_largest_alone() {
+        let budgets = Budgets::new(&Limits::of(2, Some(800)));
+        let held = (budgets.stored_manifest(60).await, budgets.stored_manifest(40).await);
+        assert!(budgets.stored_manifest(1).now_or_never().is_none());
+        drop(held);
+        let _all = budgets.stored_manifest(u64::MAX).await;
+        assert!(budgets.stored_manifest(1).now_or_never().is_none());
+    }
+
+    #[test]
+    fn threads_never_decode_more_than_the_budget_together() {
+        let (budgets, in_use) = (Budgets::new(&Limits::of(2, Some(400))), AtomicU64::new(0));
+        let decode = |bytes: u64| {
+            let counted = bytes.min(100);
+            budgets.while_decoding(bytes, || {
+                assert!(in_use.fetch_add(counted, SeqCst) + counted <= 100);
+                std::thread::yield_now();
+                in_use.fetch_sub(counted, SeqCst);
+            })
+        };
+        std::thread::scope(|scope| {
+            for bytes in [10, 40, 60, 70, 1000] {
+                scope.spawn(move || (0..20).for_each(|_| decode(bytes)));
+            }
+        });
+    }
 }

@@ -18,7 +18,7 @@ use rand::{RngExt, SeedableRng};
 use tokio::task::JoinHandle;
 use tokio_util::task::TaskTracker;
 
-pub use budgets::Budgets;
+pub use budgets::{Budgets, Permit};
 pub use limits::Limits;
 pub use meters::{Counter, Progress, Traffic, Usage};
 pub use operation::{CLEANUP_TIMEOUT, Operation, Scope};

@@ -5,6 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::future::Future;
 use std::sync::Arc;
 
+use bytes::Bytes;
+
 use super::{Listed, Marks, Step, Store};
 use crate::digest::{Digest, DigestPrefix};
 use crate::error::{Error, Kind, Result, Setting};
@@ -13,6 +15,7 @@ use crate::format::manifest::Manifest;
 use crate::format::pack::PackRef;
 use crate::format::record::{self, MAX_RECORD_BYTES, Record};
 use crate::names::{Artifact, Candidate};
+use crate::runtime::Permit;
 
 /// From this many digests on, one listing of all records is cheaper than one for each.
 const LIST_ALL_FROM: usize = 64;
@@ -25,6 +28,14 @@ pub const REPAIR_HINT: &str = "push the same files again with `onggi push --repa
 pub struct StoredRecord {
     pub key: RecordKey,
     pub record: Arc<Record>,
+}
+
+/// What was taken from a manifest, and the manifest as it is stored. Reads of other manifests may be
+/// waiting for its room, so drop it before starting one.
+pub struct ManifestExtract<T> {
+    pub value: T,
+    pub section: Bytes,
+    _room: Permit,
 }
 
 /// Those packs of a record that cannot be read now.
@@ -115,8 +126,21 @@ impl Store {
 
     /// The manifest of `digest`, without reading any recipe.
     pub async fn manifest(self: &Arc<Self>, digest: Digest) -> Result<Arc<Manifest>> {
+        self.manifest_extract(digest, Arc::new).await.map(|extract| extract.value)
+    }
+
+    /// Checks the manifest of `digest` and keeps only what `extract` takes from it. Any number of
+    /// these can run at once in bounded memory.
+    pub async fn manifest_extract<T: Send + 'static>(
+        self: &Arc<Self>,
+        digest: Digest,
+        extract: fn(Manifest) -> T,
+    ) -> Result<ManifestExtract<T>> {
         let mut search = self.records(digest);
-        search.next_with(|key| self.read_manifest(key)).await?.ok_or_else(|| search.failure())
+        search
+            .next_with(|key| self.read_manifest(key, extract))
+            .await?
+            .ok_or_else(|| search.failure())
     }
 
     /// Call before reading the manifests or records of `count` digests.
@@ -135,12 +159,29 @@ impl Store {
         Ok(())
     }
 
-    async fn read_manifest(&self, key: RecordKey) -> Result<Option<Arc<Manifest>>> {
+    async fn read_manifest<T: Send + 'static>(
+        &self,
+        key: RecordKey,
+        extract: fn(Manifest) -> T,
+    ) -> Result<Option<ManifestExtract<T>>> {
         let len = u64::from(key.manifest_len).min(MAX_RECORD_BYTES);
-        let Some(bytes) = self.client.get_range(&key.key(), 0..len).await? else { return Ok(None) };
-        let decoded =
-            self.op().cpu().run(move || record::decode_manifest(&bytes, key.digest)).await;
-        Ok(Some(Arc::new(decoded?)))
+        let room = self.op().budgets().stored_manifest(len).await;
+        let Some(section) = self.client.get_range(&key.key(), 0..len).await? else {
+            return Ok(None);
+        };
+        let decode = move |bytes: &[u8]| record::decode_manifest(bytes, key.digest).map(extract);
+        let value = self.decode(section.clone(), decode).await?;
+        Ok(Some(ManifestExtract { value, section, _room: room }))
+    }
+
+    /// Runs `decode` on the start of a record, on the CPU pool and within the budget.
+    async fn decode<T: Send + 'static>(
+        &self,
+        bytes: Bytes,
+        decode: impl FnOnce(&[u8]) -> T + Send + 'static,
+    ) -> T {
+        let (runtime, cost) = (self.op().runtime().clone(), record::decoding_cost(&bytes));
+        self.op().cpu().run(move || runtime.budgets().while_decoding(cost, || decode(&bytes))).await
     }
 
     /// `None` if the record is gone.
@@ -148,7 +189,7 @@ impl Store {
         let Some(bytes) = self.client.get(&key.key(), MAX_RECORD_BYTES).await? else {
             return Ok(None);
         };
-        let decoded = self.op().cpu().run(move || Record::decode(&bytes, key.digest)).await;
+        let decoded = self.decode(bytes, move |bytes| Record::decode(bytes, key.digest)).await;
         Ok(Some(StoredRecord { key, record: Arc::new(decoded?) }))
     }
 

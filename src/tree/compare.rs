@@ -47,7 +47,7 @@ pub fn belongs_to_volume(name: &OsStr) -> bool {
 }
 
 /// Whether `mode` lets other users read an entry that the manifest keeps from them.
-pub fn exposes(wanted: &Node, mode: u32) -> bool {
+pub fn exposes(wanted: &Node<&str>, mode: u32) -> bool {
     match *wanted {
         Node::File { mode: wanted, .. } => mode & !wanted & 0o004 != 0,
         Node::Folder { mode: wanted } => mode & !wanted & 0o005 != 0,
@@ -127,9 +127,7 @@ impl ComparedTree {
             for child in listing {
                 let child = child.at("list", &on_disk)?;
                 let path = folder.join(child.file_name());
-                let place = path.to_str().and_then(|path| {
-                    entries.binary_search_by(|entry| entry.path.as_str().cmp(path)).ok()
-                });
+                let place = path.to_str().and_then(|path| entries.place_of(path));
                 if place.is_none()
                     && is_into
                     && folder.as_os_str().is_empty()
@@ -137,26 +135,27 @@ impl ComparedTree {
                 {
                     continue;
                 }
-                let verdict =
-                    match place.map(|at| (at, agrees(&entries[at].node, &child, ignore_modes))) {
-                        None if ignore_extra => continue,
-                        None => {
-                            differences.extra.push(path.to_string_lossy().into());
-                            Seen::Wrong
-                        }
-                        Some((at, Ok(true))) => {
-                            seen[at] = Seen::Right;
-                            Seen::Right
-                        }
-                        Some((_, Err(error))) if state == Seen::Right => {
-                            return Err(error).at("read", &child.path());
-                        }
-                        Some((at, _)) => {
-                            seen[at] = Seen::Wrong;
-                            differences.damaged.push(entries[at].path.clone());
-                            Seen::Wrong
-                        }
-                    };
+                let verdict = match place
+                    .map(|at| (at, agrees(&entries.get(at).node, &child, ignore_modes)))
+                {
+                    None if ignore_extra => continue,
+                    None => {
+                        differences.extra.push(path.to_string_lossy().into());
+                        Seen::Wrong
+                    }
+                    Some((at, Ok(true))) => {
+                        seen[at] = Seen::Right;
+                        Seen::Right
+                    }
+                    Some((_, Err(error))) if state == Seen::Right => {
+                        return Err(error).at("read", &child.path());
+                    }
+                    Some((at, _)) => {
+                        seen[at] = Seen::Wrong;
+                        differences.damaged.push(entries.path(at).into());
+                        Seen::Wrong
+                    }
+                };
                 if stop_early && verdict == Seen::Wrong {
                     return Ok(differences);
                 }
@@ -168,7 +167,7 @@ impl ComparedTree {
 
         let states = || entries.iter().zip(seen.iter().copied());
         let missing = states().filter(|(_, seen)| *seen == Seen::Not);
-        differences.missing = missing.map(|(entry, _)| entry.path.clone()).collect();
+        differences.missing = missing.map(|(entry, _)| entry.path.into()).collect();
         let files = states().filter(|(entry, _)| matches!(entry.node, Node::File { .. }));
         let right = files.enumerate().filter(|(_, (_, seen))| *seen == Seen::Right);
         self.to_hash = right.map(|(number, _)| number).collect();
@@ -203,7 +202,7 @@ fn is_damage(error: &io::Error) -> bool {
         || matches!(error.raw_os_error(), Some(libc::EIO | libc::ELOOP | libc::EISDIR))
 }
 
-fn agrees(wanted: &Node, child: &DirEntry, ignore_modes: bool) -> io::Result<bool> {
+fn agrees(wanted: &Node<&str>, child: &DirEntry, ignore_modes: bool) -> io::Result<bool> {
     let found = child.metadata()?;
     let has_mode = |mode, addable| match ignore_modes {
         true => !exposes(wanted, found.mode()),
@@ -215,8 +214,8 @@ fn agrees(wanted: &Node, child: &DirEntry, ignore_modes: bool) -> io::Result<boo
             found.is_file() && found.len() == size && has_mode(mode, addable)
         }
         Node::Folder { mode } => found.is_dir() && has_mode(mode, 0o2070),
-        Node::Link { ref target } => {
-            found.is_symlink() && fs::read_link(child.path())?.as_os_str() == target.as_str()
+        Node::Link { target } => {
+            found.is_symlink() && fs::read_link(child.path())?.as_os_str() == target
         }
     })
 }

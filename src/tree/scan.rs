@@ -12,7 +12,8 @@ use super::warnings::{self, LOST_AND_FOUND};
 use crate::digest::FileHash;
 use crate::error::{Error, IoContext, Kind, Result, Setting};
 use crate::format::manifest::{
-    Entry, MAX_ENTRIES, MAX_PATH_BYTES, MAX_TOTAL_BYTES, Node, check_entries, dangling_link,
+    Entries, Entry, MAX_ENTRIES, MAX_PATH_BYTES, MAX_TOTAL_BYTES, Node, check_entries,
+    dangling_link,
 };
 use crate::text::escaped;
 
@@ -234,13 +235,14 @@ impl Scanner<'_> {
         }
         self.found.sort_by(|a, b| a.0.path.cmp(&b.0.path));
         let (entries, files): (Vec<_>, Vec<_>) = self.found.into_iter().unzip();
+        let packed = Entries::of(&entries);
         // Each link resolves on disk, so if it dangles among the entries, its target was excluded.
-        if let Some((path, target)) = dangling_link(&entries).filter(|_| has_excluded) {
+        if let Some((path, target)) = dangling_link(&packed).filter(|_| has_excluded) {
             let fault = format!("is a link to {}, which --exclude leaves out", escaped(target));
             let hint = "exclude the link too, or keep its target";
             return Err(refusal(&self.root.join(path), &fault, hint));
         }
-        check_entries(&entries).map_err(|fault| {
+        check_entries(&packed).map_err(|fault| {
             Error::invalid(fault)
                 .about(escaped(source.display()))
                 .adjust(Setting::SourceTree, LEAVE_OUT)

@@ -13,7 +13,7 @@ use super::{SharedTrees, TreeId, TreeSpec, tree_manifest};
 use crate::disk::Space;
 use crate::error::{Error, IoContext, Result};
 use crate::fetch::{self, FetchJob, Fetcher, Output, Subset};
-use crate::format::manifest::{Entry, Manifest, Node};
+use crate::format::manifest::{EntryRef, Manifest, Node};
 use crate::format::record::Record;
 use crate::format::span::span_count;
 use crate::names::Artifact;
@@ -214,8 +214,7 @@ impl SharedTrees {
 
 /// The folders of `manifest` with the files at `paths`, if there are any.
 fn only_files(manifest: &Manifest, paths: &HashSet<String>) -> Result<Option<Manifest>> {
-    let is_kept = |it: &&Entry| matches!(it.node, Node::Folder { .. }) || paths.contains(&it.path);
-    let narrow =
-        || Manifest::new(manifest.entries().iter().filter(is_kept).cloned().collect(), None);
+    let is_kept = |it: &EntryRef| matches!(it.node, Node::Folder { .. }) || paths.contains(it.path);
+    let narrow = || Manifest::of_sorted(manifest.entries().iter().filter(is_kept).collect(), None);
     (!paths.is_empty()).then(narrow).transpose()
 }

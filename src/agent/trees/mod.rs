@@ -232,8 +232,7 @@ impl SharedTrees {
 /// What a shared tree holds. Root owns it and pods run as anyone, so everything is made readable; and
 /// with only two modes left, equal files can nearly always be one inode.
 fn tree_manifest(subset: &Subset) -> Result<Manifest> {
-    let readable = |entry: &Entry| {
-        let mut entry = entry.clone();
+    let readable = |mut entry: Entry<_>| {
         match &mut entry.node {
             Node::File { mode, .. } if *mode & 0o100 == 0 => *mode = 0o644,
             Node::File { mode, .. } | Node::Folder { mode } => *mode = 0o755,
@@ -241,5 +240,5 @@ fn tree_manifest(subset: &Subset) -> Result<Manifest> {
         }
         entry
     };
-    Manifest::new(subset.manifest().entries().iter().map(readable).collect(), None)
+    Manifest::of_sorted(subset.manifest().entries().iter().map(readable).collect(), None)
 }

@@ -36,7 +36,7 @@ pub struct Donor {
 /// In the order of the files' numbers.
 pub fn file_ids(manifest: &Manifest) -> impl Iterator<Item = (&str, FileId)> {
     manifest.entries().iter().filter_map(|entry| match entry.node {
-        Node::File { mode, size, hash } => Some((entry.path.as_str(), FileId { hash, size, mode })),
+        Node::File { mode, size, hash } => Some((entry.path, FileId { hash, size, mode })),
         _ => None,
     })
 }

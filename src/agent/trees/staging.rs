@@ -64,7 +64,7 @@ impl StagedTree {
         set_mode(&tree.files, 0o755).at("set the mode of", &tree.files)?;
         for entry in tree.manifest.entries() {
             if let Node::Folder { mode } = entry.node {
-                let path = tree.files.join(&entry.path);
+                let path = tree.files.join(entry.path);
                 let made = fs::create_dir(&path).and_then(|()| set_mode(&path, mode));
                 made.at("create the folder", &path)?;
             }
@@ -112,9 +112,9 @@ impl StagedTree {
         if !is_few {
             rustix::fs::syncfs(&self.root).at("flush", &self.files)?;
         }
-        for (name, bytes) in [(MANIFEST, self.manifest.json()), (RECORD, &record.encode()?.bytes)] {
+        for (name, bytes) in [(MANIFEST, self.manifest.json()), (RECORD, record.encode()?.bytes)] {
             let path = self.folder.join(name);
-            let write = |mut file: File| file.write_all(bytes).and_then(|()| file.sync_all());
+            let write = |mut file: File| file.write_all(&bytes).and_then(|()| file.sync_all());
             File::create(&path).and_then(write).at("write", &path)?;
         }
         json_file::write(&self.folder.join(NOTE), note)
@@ -145,8 +145,8 @@ impl StagedTree {
             }
         }
         for entry in self.manifest.entries() {
-            if let Node::Link { target } = &entry.node {
-                let path = self.files.join(&entry.path);
+            if let Node::Link { target } = entry.node {
+                let path = self.files.join(entry.path);
                 symlink(target, &path).at("create the link", &path)?;
             }
         }

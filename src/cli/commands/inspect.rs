@@ -59,7 +59,8 @@ impl Inspect {
 }
 
 fn show_canonical(output: &Output, manifest: &Manifest) {
-    let text = String::from_utf8_lossy(manifest.json());
+    let json = manifest.json();
+    let text = String::from_utf8_lossy(&json);
     output.set("manifest", &manifest.digest());
     output.set("canonical", &text);
     output.print_exact(&text);
@@ -154,10 +155,10 @@ fn overview(manifest: &Manifest, files: &Manifest, rows: Vec<[String; 2]>) -> St
 fn entries(manifest: &Manifest) -> String {
     let mut table = Table::new(["MODE", "SIZE", "PATH"]);
     for entry in manifest.entries().iter().take(ENTRIES_SHOWN) {
-        let path = &entry.path;
+        let path = entry.path;
         table.row(match &entry.node {
             Node::File { mode, size: bytes, .. } => {
-                [format!("{mode:04o}"), size(*bytes), path.clone()]
+                [format!("{mode:04o}"), size(*bytes), path.into()]
             }
             Node::Folder { mode } => [format!("{mode:04o}"), String::new(), format!("{path}/")],
             Node::Link { target } => ["link".into(), String::new(), format!("{path} -> {target}")],

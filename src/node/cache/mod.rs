@@ -20,6 +20,7 @@ mod tests;
 use std::collections::VecDeque;
 use std::fs::{self, File};
 use std::io::{self, Read};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -38,7 +39,9 @@ use crate::error::Result;
 use crate::format::codec::MAX_STORED_FRAME_BYTES;
 use crate::format::manifest::Manifest;
 use crate::format::pack::Frame;
-use crate::format::record::{MAX_RECORD_BYTES, Record, decode_manifest, encode_manifest};
+use crate::format::record::{
+    MAX_RECORD_BYTES, Record, SECTION_HEAD_BYTES, decode_manifest, decoding_cost,
+};
 use crate::runtime::Runtime;
 use folder::SharedFolder;
 use layout::CacheLayout;
@@ -173,16 +176,17 @@ impl Cache {
         }
     }
 
-    pub fn manifest(&self, digest: Digest) -> Option<Arc<Manifest>> {
+    /// What `extract` takes from the manifest of `digest`.
+    pub fn manifest<T>(&self, digest: Digest, extract: fn(Manifest) -> T) -> Option<T> {
         // A record starts with its manifest.
         [self.layout.manifest(digest), self.layout.record(digest)]
             .iter()
-            .find_map(|path| self.load(path, |bytes| decode_manifest(bytes, digest)))
-            .map(Arc::new)
+            .find_map(|path| self.load(path, |bytes| decode_manifest(bytes, digest).map(extract)))
     }
 
-    pub fn keep_manifest(&self, manifest: &Manifest) {
-        self.write(&self.layout.manifest(manifest.digest()), &encode_manifest(manifest));
+    /// Keeps the first section of a record, which the caller has verified.
+    pub fn keep_manifest(&self, digest: Digest, section: &[u8]) {
+        self.write(&self.layout.manifest(digest), section);
     }
 
     pub fn record(&self, digest: Digest) -> Option<Record> {
@@ -208,7 +212,11 @@ impl Cache {
     }
 
     fn load<T>(&self, path: &Path, decode: impl FnOnce(&[u8]) -> Result<T>) -> Option<T> {
-        let value = decode(&read_file(path, MAX_RECORD_BYTES)?).ok()?;
+        let (file, len) = open_file(path, MAX_RECORD_BYTES)?;
+        let mut head = [0; SECTION_HEAD_BYTES];
+        file.read_exact_at(&mut head, 0).ok()?;
+        let read = || decode(&read_all(file, len)?).ok();
+        let value = self.runtime.budgets().while_decoding(len + decoding_cost(&head), read)?;
         self.stamp(path);
         Some(value)
     }
@@ -261,8 +269,17 @@ impl Cache {
 
 /// The content of a regular file of at most `limit` bytes.
 fn read_file(path: &Path, limit: u64) -> Option<Vec<u8>> {
+    open_file(path, limit).and_then(|(file, len)| read_all(file, len))
+}
+
+/// A regular file of at most `limit` bytes, and its length.
+fn open_file(path: &Path, limit: u64) -> Option<(File, u64)> {
     let file = folder::open(path).ok()?;
     let len = file.metadata().ok().filter(|meta| meta.is_file() && meta.len() <= limit)?.len();
+    Some((file, len))
+}
+
+fn read_all(file: File, len: u64) -> Option<Vec<u8>> {
     let mut bytes = Vec::with_capacity(len as usize);
     file.take(len).read_to_end(&mut bytes).ok()?;
     Some(bytes)

@@ -13,6 +13,7 @@ use crate::digest::{FileHash, Nonce};
 use crate::error::Kind;
 use crate::format::manifest::{Entry, Node};
 use crate::format::recipe::{Extent, FileRecipe, Recipe, Stream};
+use crate::format::record::encode_manifest;
 use crate::runtime::Runtime;
 
 const CONTENT: &[u8] = b"weights";
@@ -68,7 +69,7 @@ fn record() -> Record {
     let extents = vec![Extent::stored(0, 0, CONTENT.len() as u32)];
     let recipe = Recipe {
         streams: vec![Stream { id: stream(1), packs: Vec::new() }],
-        files: vec![FileRecipe { extents, spans: vec![hash.0] }],
+        files: [FileRecipe { extents, spans: vec![hash.0] }].into_iter().collect(),
     };
     Record { manifest: Arc::new(manifest), recipe }
 }
@@ -105,15 +106,15 @@ fn damaged_metadata_is_absent_and_a_record_serves_as_its_manifest() {
     let dir = tempdir().unwrap();
     let (cache, record) = (open(&dir, None), record());
     let digest = record.digest();
-    cache.keep_manifest(&record.manifest);
+    cache.keep_manifest(record.digest(), &encode_manifest(&record.manifest));
     assert_eq!(
-        (cache.manifest(digest), cache.record(digest)),
+        (cache.manifest(digest, Arc::new), cache.record(digest)),
         (Some(record.manifest.clone()), None)
     );
     fs::write(cache.layout.manifest(digest), "damage").unwrap();
-    assert_eq!(cache.manifest(digest), None);
+    assert_eq!(cache.manifest(digest, Arc::new), None);
     cache.keep_record(&record);
-    assert_eq!(cache.manifest(digest), Some(record.manifest.clone()));
+    assert_eq!(cache.manifest(digest, Arc::new), Some(record.manifest.clone()));
     assert_eq!(cache.record(digest), Some(record));
 }
 
@@ -365,7 +366,7 @@ fn the_released_layout_is_still_read_and_written() {
     let dir = tempdir().unwrap();
     let cache = open(&dir, None);
     cache.keep(stream(1), &frame, &stored);
-    cache.keep_manifest(&record.manifest);
+    cache.keep_manifest(record.digest(), &encode_manifest(&record.manifest));
     cache.keep_record(&record);
     let names = |top: &Path| {
         let files = everything(top).into_iter().filter(|path| path.is_file());
@@ -376,6 +377,6 @@ fn the_released_layout_is_still_read_and_written() {
     let (released, mut buf) = (Cache::peek(&Runtime::seeded(1), &fixture), Vec::new());
     assert_eq!(released.frames(stream(1)), [frame]);
     assert!(released.read(stream(1), &frame, &mut buf).is_ok() && buf == stored);
-    assert_eq!(released.manifest(record.digest()), Some(record.manifest.clone()));
+    assert_eq!(released.manifest(record.digest(), Arc::new), Some(record.manifest.clone()));
     assert_eq!(released.record(record.digest()), Some(record));
 }

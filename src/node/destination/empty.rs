@@ -45,7 +45,7 @@ pub async fn preview_empty(op: &Operation, dest: &Path, options: &PublishOptions
 
 /// Whether there is something to remove. Fails if that is not allowed.
 fn check(paths: &DestinationPaths, replace: bool) -> Result<bool> {
-    let holds = match occupant(paths)? {
+    let holds = match occupant(paths, None)? {
         Occupant::Nothing => return Ok(false),
         Occupant::Foreign => return Err(paths.foreign()),
         Occupant::WrittenAfterMiss => judge::WRITTEN_AFTER_MISS.into(),

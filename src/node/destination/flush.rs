@@ -88,7 +88,7 @@ impl Flush {
 
 fn flushed_paths(manifest: &Manifest) -> impl Iterator<Item = &str> {
     let entries = manifest.entries().iter().filter(|it| !matches!(it.node, Node::Link { .. }));
-    entries.map(|entry| entry.path.as_str()).chain(["."])
+    entries.map(|entry| entry.path).chain(["."])
 }
 
 fn open(root: &File, path: &str) -> io::Result<File> {

@@ -17,11 +17,11 @@ use super::paths::{DestinationPaths, Sidecar};
 use super::remove::remove_tree;
 use super::{modes, receipt};
 use crate::error::{Error, IoContext, Kind, Result, Setting};
-use crate::format::manifest::{Entry, Manifest, Node};
+use crate::format::manifest::{EntryRef, Manifest, Node};
 use crate::text::escaped;
 use crate::tree::INTO_PREFIX;
 
-fn top_level(manifest: &Manifest) -> impl Iterator<Item = &Entry> {
+fn top_level(manifest: &Manifest) -> impl Iterator<Item = EntryRef<'_>> {
     manifest.entries().iter().filter(|entry| !entry.path.contains('/'))
 }
 
@@ -40,13 +40,13 @@ pub fn check(paths: &DestinationPaths, manifest: &Manifest, old: Option<&Manifes
         Some(old) => check_additions_stay(paths, manifest, old)?,
         None => check_only_holds(paths, old)?,
     }
-    let is_taken = |Entry { path, .. }: &&Entry| {
+    let is_taken = |&EntryRef { path, .. }: &EntryRef| {
         path.starts_with(INTO_PREFIX)
             || old.is_none_or(|old| old.entry(path).is_none())
                 && paths.dest.join(path).symlink_metadata().is_ok()
     };
     let Some(entry) = top_level(manifest).find(is_taken) else { return Ok(()) };
-    let (name, dest) = (escaped(&entry.path), escaped(paths.dest.display()));
+    let (name, dest) = (escaped(entry.path), escaped(paths.dest.display()));
     let cause = format!("the artifact holds {name}, a name that is taken in {dest}");
     Err(Error::new(Kind::Exists, cause)
         .adjust(Setting::Include, format!("leave it out with --include '*' --include '!/{name}'")))
@@ -69,19 +69,19 @@ fn check_additions_stay(paths: &DestinationPaths, new: &Manifest, old: &Manifest
     .hint("move it away, or use a new volume"))
 }
 
-/// The entries of `manifest` that are in `dest`, parents first, and whether each is a folder there.
+/// The places of the entries that are in `dest`, parents first, and whether each is a folder there.
 /// No link or mount is followed.
-fn present<'a>(dest: &Path, manifest: &'a Manifest) -> Vec<(&'a Entry, bool)> {
+fn present(dest: &Path, manifest: &Manifest) -> Vec<(usize, bool)> {
     let (mut found, mut entered) = (Vec::new(), BTreeSet::new());
-    for entry in manifest.entries() {
-        let path = dest.join(&entry.path);
+    for (at, entry) in manifest.entries().iter().enumerate() {
+        let path = dest.join(entry.path);
         if entry.path.rsplit_once('/').is_none_or(|(parent, _)| entered.contains(parent))
             && let Ok(metadata) = path.symlink_metadata()
         {
             if metadata.is_dir() && !is_mount_point(&path) {
-                entered.insert(entry.path.as_str());
+                entered.insert(entry.path);
             }
-            found.push((entry, metadata.is_dir()));
+            found.push((at, metadata.is_dir()));
         }
     }
     found
@@ -90,10 +90,11 @@ fn present<'a>(dest: &Path, manifest: &'a Manifest) -> Vec<(&'a Entry, bool)> {
 /// What has been put into the folders of a delivered tree, relative to `dest`.
 fn additions(dest: &Path, manifest: &Manifest) -> Vec<PathBuf> {
     let folders = present(dest, manifest).into_iter().filter(|(_, is_folder)| *is_folder);
-    let folders = folders.filter(|(folder, _)| !is_mount_point(&dest.join(&folder.path)));
-    let children = folders.flat_map(|(folder, _)| {
-        let listing = fs::read_dir(dest.join(&folder.path)).into_iter().flatten().flatten();
-        listing.map(|child| Path::new(&folder.path).join(child.file_name()))
+    let folders = folders.map(|(at, _)| manifest.entries().get(at));
+    let folders = folders.filter(|folder| !is_mount_point(&dest.join(folder.path)));
+    let children = folders.flat_map(|folder| {
+        let listing = fs::read_dir(dest.join(folder.path)).into_iter().flatten().flatten();
+        listing.map(|child| Path::new(folder.path).join(child.file_name()))
     });
     children.filter(|path| path.to_str().and_then(|path| manifest.entry(path)).is_none()).collect()
 }
@@ -101,13 +102,14 @@ fn additions(dest: &Path, manifest: &Manifest) -> Vec<PathBuf> {
 /// Leaves the folders that hold anything else.
 fn remove_listed(dest: &Path, manifest: &Manifest) -> Result<()> {
     let found = present(dest, manifest);
-    for (entry, is_folder) in &found {
+    for (at, is_folder) in &found {
+        let entry = manifest.entries().get(*at);
         if matches!(entry.node, Node::Folder { mode } if *is_folder && mode & 0o700 != 0o700) {
-            let _ = modes::set(CWD, &dest.join(&entry.path), modes::PRIVATE);
+            let _ = modes::set(CWD, &dest.join(entry.path), modes::PRIVATE);
         }
     }
-    for (entry, is_folder) in found.into_iter().rev() {
-        let path = dest.join(&entry.path);
+    for (at, is_folder) in found.into_iter().rev() {
+        let path = dest.join(manifest.entries().path(at));
         match if is_folder { fs::remove_dir(&path) } else { fs::remove_file(&path) } {
             Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => {}
             removed => removed.at("remove", &path)?,
@@ -139,8 +141,8 @@ pub fn commit(
     move_in().inspect_err(|_| drop(roll_back(paths)))
 }
 
-fn move_entry(entry: &Entry, tree: &Path, dest: &Path) -> Result<()> {
-    let (from, to) = (tree.join(&entry.path), dest.join(&entry.path));
+fn move_entry(entry: EntryRef, tree: &Path, dest: &Path) -> Result<()> {
+    let (from, to) = (tree.join(entry.path), dest.join(entry.path));
     // Moving a folder rewrites its `..`, which takes write permission.
     let read_only = match entry.node {
         Node::Folder { mode } if mode & 0o200 == 0 => Some(mode),

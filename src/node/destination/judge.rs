@@ -1,5 +1,7 @@
 //! Comparing what is at a destination with what is wanted there.
 
+use std::sync::Arc;
+
 use super::WantedTree;
 use super::paths::{DestinationPaths, Sidecar};
 use super::receipt::{self, Published, Receipt};
@@ -49,7 +51,8 @@ pub enum Occupant {
     Foreign,
 }
 
-pub fn occupant(paths: &DestinationPaths) -> Result<Occupant> {
+/// `known` is a manifest that the receipt may have too.
+pub fn occupant(paths: &DestinationPaths, known: Option<&Arc<Manifest>>) -> Result<Occupant> {
     // Entries that were only partly moved in are removed by whoever takes the lock next.
     let is_unfinished = || paths.is_into && paths.has(Sidecar::NextReceipt);
     if !paths.is_occupied()? || is_unfinished() {
@@ -61,7 +64,7 @@ pub fn occupant(paths: &DestinationPaths) -> Result<Occupant> {
     if receipt::notes_miss(paths) {
         return Ok(Occupant::WrittenAfterMiss);
     }
-    Ok(receipt::current(paths).map_or(Occupant::Foreign, Occupant::Published))
+    Ok(receipt::current_sharing(paths, known).map_or(Occupant::Foreign, Occupant::Published))
 }
 
 pub async fn judge(
@@ -70,8 +73,8 @@ pub async fn judge(
     wanted: &WantedTree,
     replace: bool,
 ) -> Result<Verdict> {
-    let at = paths.clone();
-    let (receipt, is_ours) = match op.disk().run(move || occupant(&at)).await? {
+    let (at, known) = (paths.clone(), wanted.manifest.clone());
+    let (receipt, is_ours) = match op.disk().run(move || occupant(&at, Some(&known))).await? {
         Occupant::Nothing => return Ok(Verdict::Needed(Replaced::Nothing)),
         Occupant::Published(receipt) => (Some(receipt), true),
         Occupant::WrittenAfterMiss => (None, true),

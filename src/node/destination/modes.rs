@@ -56,9 +56,9 @@ pub fn probe(staging: &Path, manifest: &Manifest, dest: &Path) -> Result<bool> {
         return Ok(true);
     }
     let dest = escaped(dest.display());
-    let shown = |node: &Node| if let Node::Folder { .. } = node { of_folders } else { of_files };
+    let shown = |node: &Node<_>| if let Node::Folder { .. } = node { of_folders } else { of_files };
     if let Some(entry) = manifest.entries().iter().find(|it| exposes(&it.node, shown(&it.node))) {
-        let path = escaped(&entry.path);
+        let path = escaped(entry.path);
         let cause =
             format!("the filesystem of {dest} keeps no modes, and would let all users read {path}");
         return Err(Error::new(Kind::Denied, cause).hint(
@@ -75,7 +75,7 @@ pub fn probe(staging: &Path, manifest: &Manifest, dest: &Path) -> Result<bool> {
 pub fn apply(root: &File, manifest: &Manifest, dest: &Path) -> Result<()> {
     for entry in manifest.entries().iter().rev() {
         if let Node::File { mode, .. } | Node::Folder { mode } = entry.node {
-            let path = Path::new(&entry.path);
+            let path = Path::new(entry.path);
             set(root, path, mode).at("set the mode of", &dest.join(path))?;
         }
     }

@@ -18,6 +18,7 @@ use super::paths::{DestinationPaths, Sidecar};
 use crate::digest::Digest;
 use crate::disk;
 use crate::error::{IoContext, Result};
+use crate::format::manifest::Manifest;
 pub use crate::format::receipt::{Clock, Identity, Receipt};
 use crate::format::receipt::{HEADER_BYTES, MAX_RECEIPT_BYTES, decode_header, encode_header};
 use crate::format::record::Record;
@@ -131,17 +132,31 @@ pub fn published(dir: &Path) -> Option<Published> {
 }
 
 pub fn current(paths: &DestinationPaths) -> Option<Receipt> {
+    current_sharing(paths, None)
+}
+
+/// The same, without a second copy of its manifest if that is `known`.
+pub fn current_sharing(paths: &DestinationPaths, known: Option<&Arc<Manifest>>) -> Option<Receipt> {
+    let read = |which| read_sharing(paths, which, known);
     // In this order, since the first may be renamed to the second meanwhile. Inside a folder, the
     // first means that entries are missing.
-    let next = (!paths.is_into).then(|| read(paths, Sidecar::NextReceipt)).flatten();
-    next.or_else(|| read(paths, Sidecar::Receipt))
+    let next = (!paths.is_into).then(|| read(Sidecar::NextReceipt)).flatten();
+    next.or_else(|| read(Sidecar::Receipt))
 }
 
 pub fn read(paths: &DestinationPaths, which: Sidecar) -> Option<Receipt> {
+    read_sharing(paths, which, None)
+}
+
+fn read_sharing(
+    paths: &DestinationPaths,
+    which: Sidecar,
+    known: Option<&Arc<Manifest>>,
+) -> Option<Receipt> {
     let (file, _, digest) = open(paths, which)?;
     let mut body = Vec::new();
     file.take(MAX_RECEIPT_BYTES).read_to_end(&mut body).ok()?;
-    Receipt::decode(&body, digest).ok()
+    Receipt::decode(&body, digest, known).ok()
 }
 
 /// Whether this receipt belongs to the folder that is at the destination now.

@@ -27,7 +27,7 @@ impl SpaceNeeds {
         let volume = Volume::of(paths.nearest_existing()).ok()?;
         let staged = [Sidecar::Staging, Sidecar::LockFolder].map(|it| usage(&paths.sidecar(it)));
         let block = volume.block_bytes.clamp(1, MAX_BLOCK_BYTES);
-        let on_disk = |node: &Node| match node {
+        let on_disk = |node: &Node<_>| match node {
             Node::File { size, .. } => size.next_multiple_of(block),
             Node::Folder { .. } => block,
             Node::Link { .. } => 0,

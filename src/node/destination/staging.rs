@@ -194,15 +194,15 @@ fn make_skeleton(top: &Path, manifest: &Manifest, dest: &Path, keeps_modes: bool
         make_folder(CWD, top, at_first(TOP)).and_then(|()| File::open(top)).at("create", top)?;
     for entry in manifest.entries() {
         if let Node::Folder { mode } = entry.node {
-            let path = Path::new(&entry.path);
+            let path = Path::new(entry.path);
             make_folder(&root, path, at_first(mode)).at("create the folder", &dest.join(path))?;
         }
     }
     // After the folders: where case is ignored, a link could otherwise stand in for one.
     for entry in manifest.entries() {
-        let Node::Link { target } = &entry.node else { continue };
-        symlinkat(target.as_str(), &root, entry.path.as_str()).map_err(|source| {
-            let error = Error::io("create the link", &dest.join(&entry.path), &source.into());
+        let Node::Link { target } = entry.node else { continue };
+        symlinkat(target, &root, entry.path).map_err(|source| {
+            let error = Error::io("create the link", &dest.join(entry.path), &source.into());
             match source {
                 Errno::PERM | Errno::NOTSUP | Errno::NOSYS => Error { kind: Kind::Denied, ..error }
                     .hint("use a filesystem that has symbolic links, or an artifact without any"),

@@ -28,7 +28,7 @@ fn record(size: u32) -> Arc<Record> {
     let node = Node::File { mode: 0o644, size: size.into(), hash };
     let manifest = Manifest::new(vec![Entry { path: "f".into(), node }], None).unwrap();
     let file = FileRecipe { extents: vec![Extent::zeros(size)], spans: vec![hash.0] };
-    let recipe = Recipe { streams: Vec::new(), files: vec![file] };
+    let recipe = Recipe { streams: Vec::new(), files: [file].into_iter().collect() };
     Arc::new(Record { manifest: manifest.into(), recipe })
 }
 
@@ -159,7 +159,7 @@ fn notes_are_read_back_and_no_altered_ones_are_believed() {
     for noted in [Receipt { subset_of, ..receipt(1) }, Receipt { keeps_modes: false, ..receipt(1) }]
     {
         let body = noted.encode(identity).unwrap().split_off(crate::format::receipt::HEADER_BYTES);
-        let decode = |bytes: &[u8]| Receipt::decode(bytes, noted.record.digest());
+        let decode = |bytes: &[u8]| Receipt::decode(bytes, noted.record.digest(), None);
         assert_eq!(decode(&body).unwrap(), noted);
         for at in 0..body.len() {
             let mut altered = body.clone();
@@ -176,7 +176,7 @@ fn receipts_of_every_release_are_still_read() {
         let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/receipt-v1");
         let bytes = fs::read(fixtures.join(name)).unwrap();
         let (identity, digest) = decode_header(&bytes[..HEADER_BYTES]).unwrap();
-        (identity, Receipt::decode(&bytes[HEADER_BYTES..], digest).unwrap())
+        (identity, Receipt::decode(&bytes[HEADER_BYTES..], digest, None).unwrap())
     };
     let [(_, whole), (_, subset), (inside, into)] = ["whole", "subset", "into"].map(read);
     let paths =

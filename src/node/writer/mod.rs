@@ -139,7 +139,7 @@ impl TreeWriter {
     fn staged_mode(&self, path: &str) -> Mode {
         match self
             .has_final_modes
-            .then(|| &self.manifest.entry(path).expect("it is a file's path").node)
+            .then(|| self.manifest.entry(path).expect("it is a file's path").node)
         {
             Some(Node::File { mode, .. }) => Mode::from_raw_mode(mode | 0o600),
             _ => Mode::from_raw_mode(0o600),
@@ -191,7 +191,7 @@ impl Drop for TreeWriter {
 
 /// About what the tree of `manifest` takes on disk.
 pub fn space_needed(manifest: &Manifest) -> Space {
-    let bytes = |node: &Node| match node {
+    let bytes = |node: &Node<_>| match node {
         Node::File { size, .. } => *size,
         Node::Folder { .. } => 1,
         Node::Link { .. } => 0,

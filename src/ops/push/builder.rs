@@ -18,7 +18,7 @@ use crate::digest::{FileHash, StreamId};
 use crate::error::Result;
 use crate::format::intervals::{keep_outermost, split_among};
 use crate::format::pack::{Chunk, PackRef};
-use crate::format::recipe::{Extent, FileRecipe, Recipe, Stream};
+use crate::format::recipe::{DraftRecipe, Extent, FileRecipe, Recipe, Stream};
 use crate::format::span::merge_spans;
 use crate::runtime::Operation;
 use crate::store::Batch;
@@ -32,7 +32,7 @@ pub struct RecipeBuilder {
     op: Operation,
     tree: Arc<SourceTree>,
     packer: Packer,
-    recipe: Recipe,
+    recipe: DraftRecipe,
     places: BTreeMap<StreamId, usize>,
     last_place: usize,
     has_new_chunks: bool,
@@ -51,7 +51,7 @@ impl RecipeBuilder {
             op: op.clone(),
             tree,
             packer: Packer::new(op, batch),
-            recipe: Recipe { streams: Vec::new(), files },
+            recipe: DraftRecipe { streams: Vec::new(), files },
             places: BTreeMap::new(),
             last_place: 0,
             has_new_chunks: false,
@@ -86,7 +86,7 @@ impl RecipeBuilder {
         if has_rewritten {
             self.drop_unused_packs();
         }
-        Ok(self.recipe)
+        Ok(self.recipe.into())
     }
 
     /// Finds a chunk, or else stores it. `bytes` lies within `buffer`.

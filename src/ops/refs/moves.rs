@@ -192,7 +192,7 @@ fn with_profile_changed(manifest: &Manifest, sets: &[Assignment]) -> Result<Mani
     if let Some(warning) = profile.warning() {
         tracing::warn!("{warning}");
     }
-    Manifest::new(manifest.entries().to_vec(), Some(profile))
+    Manifest::of_sorted(manifest.entries().clone(), Some(profile))
 }
 
 async fn write(store: &Arc<Store>, checked: CheckedArtifact, options: &TagOptions) -> Result<()> {

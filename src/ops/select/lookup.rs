@@ -62,7 +62,7 @@ pub async fn resolve_one(
         let resolution = resolve_tolerating(fetcher, candidates, tolerance).await?;
         let (digest, found) = resolution.into_iter().next().ok_or_else(missing)?;
         if tolerance.allow_miss && found.refs.is_empty() {
-            match fetcher.manifest(digest).await {
+            match fetcher.profile(digest).await {
                 // That may have been said of the store itself.
                 Err(error) if error.kind == Kind::NotFound => {
                     return fetcher.store().await.and(Err(missing()));

@@ -4,7 +4,6 @@ mod explain;
 mod lookup;
 
 use std::cmp::Reverse;
-use std::sync::Arc;
 
 use futures::stream::{self, StreamExt};
 use serde::Serialize;
@@ -15,7 +14,6 @@ pub use self::lookup::{Resolved, Tolerance, resolve, resolve_one};
 use crate::digest::Digest;
 use crate::error::{Error, Kind, Result, Setting};
 use crate::fetch::Fetcher;
-use crate::format::manifest::Manifest;
 use crate::names::{Candidate, RefName};
 use crate::profile::{self, Mismatch, Profile};
 use crate::store::Found;
@@ -221,8 +219,8 @@ async fn judge(
         Box::new(Rejected { manifest: digest, refs, reasons, mismatches, error })
     };
     let allow_miss = query.tolerance.allow_miss;
-    let profile = match manifest(fetcher, digest, offline).await {
-        Ok(manifest) => manifest.profile().cloned(),
+    let profile = match profile_of(fetcher, digest, offline).await {
+        Ok(profile) => profile,
         Err(error) if allow_miss && error.kind == Kind::NotFound && found.refs.is_empty() => {
             // That may have been said of the store itself.
             return match offline {
@@ -266,11 +264,11 @@ async fn judge(
     }
 }
 
-async fn manifest(fetcher: &Fetcher, digest: Digest, offline: bool) -> Result<Arc<Manifest>> {
+async fn profile_of(fetcher: &Fetcher, digest: Digest, offline: bool) -> Result<Option<Profile>> {
     if !offline {
-        return fetcher.manifest(digest).await;
+        return fetcher.profile(digest).await;
     }
-    let cached = fetcher.local_manifest(digest).await;
+    let cached = fetcher.local_profile(digest).await;
     cached.ok_or_else(|| Error::new(Kind::NotFound, format!("{digest} is not in the cache")))
 }
 

@@ -143,7 +143,7 @@ fn private_entries(entries: &[Entry]) -> Option<Error> {
 }
 
 /// The mode, if it keeps other users out.
-pub fn private_mode(node: &Node) -> Option<u32> {
+pub fn private_mode<Text>(node: &Node<Text>) -> Option<u32> {
     match *node {
         Node::File { mode, .. } if mode & 0o004 == 0 => Some(mode),
         Node::Folder { mode } if mode & 0o005 != 0o005 => Some(mode),
