@@ -1,6 +1,7 @@
 //! The output of a fetch: bytes arrive in any order, and each span is checked once it is full.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
@@ -21,8 +22,6 @@ struct Span {
     file: u32,
     number: u32,
     unfilled: AtomicU32,
-    /// What has been hashed as it was written.
-    hashed: Mutex<Vec<Subtree>>,
     /// Written to at some time, and so no longer known to be zeros.
     is_touched: AtomicBool,
     is_verified: AtomicBool,
@@ -33,6 +32,8 @@ pub struct Output {
     record: Arc<Record>,
     sink: Arc<dyn Sink>,
     spans: Vec<Span>,
+    /// What has been hashed as it was written, of the spans that are partly filled.
+    hashed: Mutex<BTreeMap<(u32, u32), Vec<Subtree>>>,
 }
 
 thread_local! {
@@ -50,7 +51,6 @@ impl Output {
             file,
             number,
             unfilled: 0.into(),
-            hashed: Mutex::default(),
             is_touched: false.into(),
             is_verified: false.into(),
         };
@@ -58,6 +58,7 @@ impl Output {
             record: record.clone(),
             sink,
             spans: spans.into_iter().map(span).collect(),
+            hashed: Mutex::default(),
         })
     }
 
@@ -82,11 +83,11 @@ impl Output {
 
     /// Forgets what unverified spans were given, and returns them as ranges of files.
     pub(super) fn restart(&self) -> Vec<(u32, Range<u64>)> {
+        self.hashed.lock().clear();
         let mut lacking: Vec<(u32, Range<u64>)> = Vec::new();
         for span in self.unverified() {
             let range = self.range(span);
             span.unfilled.store((range.end - range.start) as u32, Relaxed);
-            span.hashed.lock().clear();
             match lacking.last_mut() {
                 Some((file, last)) if *file == span.file && last.end == range.start => {
                     last.end = range.end
@@ -122,7 +123,13 @@ impl Output {
                 self.check(span, hash_span(self.file_size(span), span.number as usize, part))?;
             } else {
                 let subtrees = hash_subtrees(to.offset, part);
-                span.hashed.lock().extend(subtrees);
+                if !subtrees.is_empty() {
+                    self.hashed
+                        .lock()
+                        .entry((span.file, span.number))
+                        .or_default()
+                        .extend(subtrees);
+                }
                 self.filled(span, part.len() as u32)?;
             }
             (to, bytes) = (to.ahead(part.len() as u64), rest);
@@ -142,7 +149,7 @@ impl Output {
         if span.unfilled.fetch_sub(len, AcqRel) != len {
             return Ok(());
         }
-        let hashed = std::mem::take(&mut *span.hashed.lock());
+        let hashed = self.hashed.lock().remove(&(span.file, span.number)).unwrap_or_default();
         let read = |offset, part: &mut [u8]| {
             self.sink.read(FilePosition { file: span.file, offset }, part)
         };
