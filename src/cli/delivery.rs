@@ -22,6 +22,9 @@ pub struct DeliveryArgs {
     /// Take what bytes it has from a folder that onggi published earlier
     #[arg(long, value_name = "DIR")]
     base_dir: Option<PathBuf>,
+    /// Take the --base-dir tree away and edit it into the new one; an interruption loses it
+    #[arg(long, requires = "base_dir")]
+    consume_base: bool,
     /// Swap out another or a damaged tree that onggi published at the destination
     #[arg(long)]
     replace: bool,
@@ -80,6 +83,7 @@ impl DeliveryArgs {
                 lock_timeout,
             },
             base_dir: self.base_dir.clone(),
+            consume_base: self.consume_base,
             include: self.include.clone(),
         }
     }
@@ -91,6 +95,9 @@ pub fn show_delivery(invocation: &Invocation, delivered: &Delivered) {
     output.set("directory", &directory);
     if let Some(include) = &delivered.include {
         output.set("include", include);
+    }
+    if let Some(is_consumed) = delivered.base_consumed {
+        output.set("base_consumed", &is_consumed);
     }
     invocation.report_stats(Direction::Reading, delivered.logical_bytes);
     let how = match delivered.was_current {

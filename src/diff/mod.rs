@@ -1,6 +1,7 @@
 //! The range plan: which bytes of a target a base already has, and where, from two recipes alone.
 
 mod cover;
+pub mod moves;
 mod range_plan;
 #[cfg(test)]
 mod tests;

@@ -2,6 +2,7 @@
 
 use std::fs::{File, OpenOptions};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use crate::diff::{FilePosition, RangePlan};
@@ -12,6 +13,19 @@ use crate::node::destination::Published;
 pub struct Base {
     pub tree: Published,
     pub plan: Arc<RangePlan>,
+}
+
+impl Base {
+    pub(super) fn path(&self, file: u32) -> PathBuf {
+        self.tree.dir.join(self.tree.record.manifest.file(file as usize).path)
+    }
+
+    pub(super) fn open(&self, file: u32) -> Option<File> {
+        // Not blocking, in case a pipe has taken the file's place.
+        let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
+        let file = OpenOptions::new().read(true).custom_flags(flags).open(self.path(file)).ok()?;
+        file.metadata().ok()?.is_file().then_some(file)
+    }
 }
 
 /// Keeps the last file open, since pieces come in runs from one file.
@@ -29,16 +43,7 @@ impl<'a> BaseReader<'a> {
     pub fn read(&mut self, tree: usize, from: FilePosition, buffer: &mut [u8]) -> bool {
         let wanted = (tree, from.file);
         self.last.take_if(|(open, _)| *open != wanted);
-        let (_, file) =
-            self.last.get_or_insert_with(|| (wanted, open(&self.trees[tree].tree, from.file)));
+        let (_, file) = self.last.get_or_insert_with(|| (wanted, self.trees[tree].open(from.file)));
         file.as_ref().is_some_and(|file| file.read_exact_at(buffer, from.offset).is_ok())
     }
-}
-
-fn open(tree: &Published, number: u32) -> Option<File> {
-    let path = tree.dir.join(tree.record.manifest.file(number as usize).path);
-    // Not blocking, in case a pipe has taken the file's place.
-    let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
-    let file = OpenOptions::new().read(true).custom_flags(flags).open(path).ok()?;
-    file.metadata().ok()?.is_file().then_some(file)
 }

@@ -7,7 +7,7 @@ use futures::stream::{self, StreamExt, TryStreamExt};
 use super::read_plan::{
     Piece, ReadPlan, assign_to_frames, need_a_full_pack, read_through, uses_in_pack,
 };
-use super::{Fetcher, Subset, narrowed};
+use super::{Fetcher, InPlace, Subset, narrowed};
 use crate::diff::RangePlan;
 use crate::error::Result;
 use crate::format::recipe::Stream;
@@ -53,7 +53,7 @@ async fn fetch_bytes_by(
     bases: &[Arc<RangePlan>],
 ) -> Result<u64> {
     let record = &narrowed(fetcher, record, Some(subset)).await;
-    let plan = ReadPlan::plan(fetcher, record, None, bases.to_vec()).await;
+    let plan = ReadPlan::plan(fetcher, record, None, bases.to_vec(), InPlace::default()).await;
     let streams = record.recipe.streams.iter().zip(plan.streams);
     let reads: Vec<_> = streams
         .map(|(stream, pieces)| stream_bytes(fetcher, stream, pieces, plan.gap_budget))
@@ -103,7 +103,7 @@ async fn uncached(fetcher: &Fetcher, stream: &Stream, pieces: Vec<Piece>) -> Vec
 
 /// Whether the cache has all of the artifact's frames.
 pub async fn cache_holds(fetcher: &Fetcher, record: &Arc<Record>) -> bool {
-    let plan = ReadPlan::plan(fetcher, record, None, Vec::new()).await;
+    let plan = ReadPlan::plan(fetcher, record, None, Vec::new(), InPlace::default()).await;
     for (stream, pieces) in record.recipe.streams.iter().zip(plan.streams) {
         if !uncached(fetcher, stream, pieces).await.is_empty() {
             return false;

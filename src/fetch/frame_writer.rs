@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::base::{Base, BaseReader};
 use super::joiner::{BLOCK_BYTES, BUFFER_BYTES, Decoded, Joiner};
-use super::read_plan::{FrameUse, LocalPiece, Piece};
+use super::read_plan::{FrameUse, LocalPiece, LocalSource, Piece};
 use super::{Fetcher, Output};
 use crate::digest::StreamId;
 use crate::error::{Error, Result};
@@ -48,18 +48,23 @@ impl FrameWriter {
         let mut bases = BaseReader::new(&self.bases);
         for &LocalPiece { len, to, from } in pieces {
             op.progress().advance(len.into());
-            let Some((tree, from)) = from else {
+            if let LocalSource::Zeros = from {
                 output.zero(to, len)?;
                 continue;
-            };
+            }
             DECODED.with_borrow_mut(|buffer| {
                 let mut done = 0;
                 while done < u64::from(len) {
                     let in_block = BLOCK_BYTES - (to.offset + done) % BLOCK_BYTES;
                     let part = &mut buffer[..in_block.min(u64::from(len) - done) as usize];
-                    // What cannot be read leaves its span unfilled, for the next attempt.
-                    if bases.read(tree, from.ahead(done), part) {
-                        output.write(to.ahead(done), part)?;
+                    let taken = match from {
+                        // What cannot be read leaves its span unfilled, for the next attempt.
+                        LocalSource::Base(tree, from) => bases
+                            .read(tree, from.ahead(done), part)
+                            .then(|| output.write(to.ahead(done), part)),
+                        _ => Some(output.read_in_place(to.ahead(done), part)),
+                    };
+                    if taken.transpose()?.is_some() {
                         op.traffic().base.add(part.len() as u64);
                     }
                     done += part.len() as u64;

@@ -7,6 +7,7 @@
 mod attempt;
 mod base;
 mod estimate;
+mod extent_plan;
 mod fetcher;
 mod frame_writer;
 mod include;
@@ -21,6 +22,7 @@ use std::sync::Arc;
 
 pub use base::Base;
 pub use estimate::{cache_holds, fetch_bytes, subset_fetch_bytes};
+pub use extent_plan::{ExtentPlan, InPlace};
 pub use fetcher::{Fetcher, Sources};
 pub use include::Include;
 pub use output::Output;
@@ -43,6 +45,8 @@ pub struct FetchJob {
     pub output: Option<Arc<Output>>,
     /// Older trees, in the order in which to try them.
     pub bases: Vec<Base>,
+    /// What an [`ExtentPlan`] has put into the output's files.
+    pub in_place: InPlace,
     /// Check all that any command could need, and go on past damage to learn all that it costs.
     pub exhaustive: bool,
     /// One of several fetches that make up a step, whose progress the caller has begun.
@@ -98,9 +102,12 @@ async fn fetch_by(
         _ => &[Scrutiny::CheckedFrames],
     };
     for &scrutiny in levels {
-        let bases = if scrutiny == Scrutiny::SpansOnly { job.bases.clone() } else { Vec::new() };
+        let (bases, in_place) = match scrutiny {
+            Scrutiny::SpansOnly => (job.bases.clone(), job.in_place.clone()),
+            _ => Default::default(),
+        };
         let plans = bases.iter().map(|base| base.plan.clone()).collect();
-        let plan = ReadPlan::plan(fetcher, record, job.output.as_ref(), plans).await;
+        let plan = ReadPlan::plan(fetcher, record, job.output.as_ref(), plans, in_place).await;
         let attempt = FetchAttempt::new(fetcher, record, job, scrutiny, bases);
         attempt.run(plan).await?;
         if job.output.as_ref().is_none_or(|output| output.is_verified()) {

@@ -81,13 +81,17 @@ impl Output {
         self.unverified().map(|span| span.file)
     }
 
-    /// Forgets what unverified spans were given, and returns them as ranges of files.
-    pub(super) fn restart(&self) -> Vec<(u32, Range<u64>)> {
+    /// Forgets what unverified spans were given, and returns them as ranges of files. A file with
+    /// anything `in_place` may hold old bytes anywhere.
+    pub(super) fn restart(&self, in_place: &[(u32, Range<u64>)]) -> Vec<(u32, Range<u64>)> {
         self.hashed.lock().clear();
         let mut lacking: Vec<(u32, Range<u64>)> = Vec::new();
         for span in self.unverified() {
             let range = self.range(span);
             span.unfilled.store((range.end - range.start) as u32, Relaxed);
+            if in_place.binary_search_by_key(&span.file, |(file, _)| *file).is_ok() {
+                span.is_touched.store(true, Relaxed);
+            }
             match lacking.last_mut() {
                 Some((file, last)) if *file == span.file && last.end == range.start => {
                     last.end = range.end
@@ -119,29 +123,39 @@ impl Output {
             let (part, rest) = bytes.split_at(bytes.len().min((range.end - to.offset) as usize));
             span.is_touched.store(true, Relaxed);
             self.sink.write_hashed(to, part, covered_by_subtrees(to.offset, part.len()))?;
-            if part.len() as u64 == range.end - range.start {
-                self.check(span, hash_span(self.file_size(span), span.number as usize, part))?;
-            } else {
-                let subtrees = hash_subtrees(to.offset, part);
-                if !subtrees.is_empty() {
-                    self.hashed
-                        .lock()
-                        .entry((span.file, span.number))
-                        .or_default()
-                        .extend(subtrees);
-                }
-                self.filled(span, part.len() as u32)?;
-            }
+            self.hash(span, to.offset, part)?;
             (to, bytes) = (to.ahead(part.len() as u64), rest);
         }
         Ok(())
     }
 
+    /// Hashes bytes that the sink has already, as many as fill `buffer`, all within one span.
+    pub(super) fn read_in_place(&self, at: FilePosition, buffer: &mut [u8]) -> Result<()> {
+        self.sink.read(at, buffer)?;
+        self.hash(self.span_at(at), at.offset, buffer)
+    }
+
+    fn hash(&self, span: &Span, offset: u64, part: &[u8]) -> Result<()> {
+        let range = self.range(span);
+        if part.len() as u64 == range.end - range.start {
+            return self.check(span, hash_span(self.file_size(span), span.number as usize, part));
+        }
+        let subtrees = hash_subtrees(offset, part);
+        if !subtrees.is_empty() {
+            self.hashed.lock().entry((span.file, span.number)).or_default().extend(subtrees);
+        }
+        self.filled(span, part.len() as u32)
+    }
+
     /// `len` bytes, all within one span, are zeros.
     pub(super) fn zero(&self, to: FilePosition, len: u32) -> Result<()> {
         let span = self.span_at(to);
-        let stale = if span.is_touched.load(Relaxed) { len as usize } else { 0 };
-        self.sink.write(to, &vec![0; stale])?;
+        let mut stale = vec![0; if span.is_touched.load(Relaxed) { len as usize } else { 0 }];
+        if !stale.is_empty() {
+            self.sink.read(to, &mut stale)?;
+        }
+        let needed = stale.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1);
+        self.sink.write(to, &vec![0; needed])?;
         self.filled(span, len)
     }
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Fetcher, Output};
+use super::{Fetcher, InPlace, Output};
 use crate::diff::{FilePosition, RangePlan, Run};
 use crate::format::intervals::{Intervals, keep_outermost, split_among};
 use crate::format::pack::{FULL_STREAM_BYTES, Frame, Head, PackedFrame};
@@ -30,8 +30,16 @@ pub struct Piece {
 pub struct LocalPiece {
     pub len: u32,
     pub to: FilePosition,
-    /// The number of an older tree and a place in it, or `None` for zeros.
-    pub from: Option<(usize, FilePosition)>,
+    pub from: LocalSource,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum LocalSource {
+    Zeros,
+    /// The number of an older tree, and a place in it.
+    Base(usize, FilePosition),
+    /// The output has the bytes, which only have to be hashed.
+    InPlace,
 }
 
 pub struct ReadPlan {
@@ -50,6 +58,7 @@ impl ReadPlan {
         record: &Arc<Record>,
         output: Option<&Arc<Output>>,
         bases: Vec<Arc<RangePlan>>,
+        in_place: InPlace,
     ) -> Self {
         let (record, output) = (record.clone(), output.cloned());
         // With other sources, the store's part may be small, and is not known beforehand.
@@ -61,25 +70,33 @@ impl ReadPlan {
                 let whole = || {
                     record.manifest.files().zip(0..).map(|(file, n)| (n, 0..file.size)).collect()
                 };
-                let lacking = output.map_or_else(whole, |output| output.restart());
-                let plan = Self::of(&record, &lacking, &bases);
+                let lacking = output.map_or_else(whole, |output| output.restart(&in_place));
+                let plan = Self::of(&record, lacking, &bases, &in_place);
                 let gap_budget = if is_store_alone { plan.gap_budget_per_pack(&record) } else { 0 };
                 Self { gap_budget, ..plan }
             })
             .await
     }
 
-    /// `lacking` is sorted, and each of `bases` has a plan for every file.
-    fn of(record: &Record, lacking: &[(u32, Range<u64>)], bases: &[Arc<RangePlan>]) -> Self {
+    /// `lacking` and `in_place` are sorted, and each of `bases` has a plan for every file.
+    pub fn of(
+        record: &Record,
+        mut lacking: Vec<(u32, Range<u64>)>,
+        bases: &[Arc<RangePlan>],
+        in_place: &[(u32, Range<u64>)],
+    ) -> Self {
         let streams = vec![Vec::new(); record.recipe.streams.len()];
         let mut plan = Self { streams, local: Vec::new(), bytes: 0, gap_budget: 0 };
+        if !in_place.is_empty() {
+            lacking = plan.take_in_place(lacking, in_place);
+        }
         for ranges in lacking.chunk_by(|a, b| a.0 == b.0) {
             let file = ranges[0].0;
             if record.recipe.files.extents(file as usize).is_empty() {
                 plan.local.push(LocalPiece {
                     len: 0,
                     to: FilePosition { file, offset: 0 },
-                    from: None,
+                    from: LocalSource::Zeros,
                 });
             }
             for (at, extent) in record.recipe.files.placed(file as usize) {
@@ -88,7 +105,7 @@ impl ReadPlan {
                 for (part, _) in parts.filter(|(_, lacked)| lacked.is_some()) {
                     plan.bytes += part.end - part.start;
                     let Some(stream) = extent.stream() else {
-                        plan.add_local(file, part, None);
+                        plan.add_local(file, part, LocalSource::Zeros);
                         continue;
                     };
                     for rest in plan.take_from_bases(file, part, bases) {
@@ -116,6 +133,31 @@ impl ReadPlan {
         wanted / WANTED_PER_GAP_BYTE / packs.max(1) as u64
     }
 
+    /// Returns what is still lacking.
+    fn take_in_place(
+        &mut self,
+        lacking: Vec<(u32, Range<u64>)>,
+        in_place: &[(u32, Range<u64>)],
+    ) -> Vec<(u32, Range<u64>)> {
+        let across_files =
+            |(file, range): &(u32, Range<u64>)| (*file, range.start)..(*file, range.end);
+        let mut rest = Vec::new();
+        for wanted in lacking {
+            // An empty file has no parts, and still has to be created.
+            rest.extend(wanted.1.is_empty().then(|| wanted.clone()));
+            for (part, holder) in split_among(across_files(&wanted), in_place, across_files) {
+                let (file, part) = (wanted.0, part.start.1..part.end.1);
+                if holder.is_some() {
+                    self.bytes += part.end - part.start;
+                    self.add_local(file, part, LocalSource::InPlace);
+                } else {
+                    rest.push((file, part));
+                }
+            }
+        }
+        rest
+    }
+
     /// Returns the parts of `range` that no base has.
     fn take_from_bases(
         &mut self,
@@ -131,7 +173,7 @@ impl ReadPlan {
                     let source =
                         |at: usize| Some(runs[at].source?.ahead(part.start - runs[at].offset));
                     match run.and_then(source) {
-                        Some(place) => self.add_local(file, part, Some((base, place))),
+                        Some(place) => self.add_local(file, part, LocalSource::Base(base, place)),
                         None => rest.push(part),
                     }
                 }
@@ -140,11 +182,16 @@ impl ReadPlan {
         rest
     }
 
-    fn add_local(&mut self, file: u32, range: Range<u64>, from: Option<(usize, FilePosition)>) {
+    fn add_local(&mut self, file: u32, range: Range<u64>, from: LocalSource) {
         let mut offset = range.start;
         while offset < range.end {
             let end = range.end.min((offset + 1).next_multiple_of(SPAN_BYTES));
-            let from = from.map(|(base, place)| (base, place.ahead(offset - range.start)));
+            let from = match from {
+                LocalSource::Base(base, place) => {
+                    LocalSource::Base(base, place.ahead(offset - range.start))
+                }
+                other => other,
+            };
             self.local.push(LocalPiece {
                 len: (end - offset) as u32,
                 to: FilePosition { file, offset },

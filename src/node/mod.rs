@@ -2,6 +2,7 @@
 
 pub mod cache;
 pub mod destination;
+pub mod extents;
 pub mod peer;
 mod sink;
 pub mod writer;

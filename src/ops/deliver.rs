@@ -5,25 +5,26 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
+use super::bases::{self, Reuse};
 use super::nesting::{nested, path_within};
-use crate::diff;
 use crate::digest::Digest;
 use crate::disk::Space;
 use crate::error::{Kind, Result};
-use crate::fetch::{self, Base, FetchJob, Fetcher, Include, Output, Subset};
+use crate::fetch::{self, FetchJob, Fetcher, Include, Output, Subset};
 use crate::format::manifest::Manifest;
 use crate::format::receipt::SubsetOf;
 use crate::format::record::Record;
 use crate::node::cache::Reservation;
-use crate::node::destination::{self, Acquired, Preview, Published, Staging, WantedTree};
+use crate::node::destination::{self, Acquired, Preview, Staging, WantedTree};
 use crate::node::writer::{TreeWriter, space_needed};
 use crate::runtime::Operation;
-use crate::text::escaped;
 
 #[derive(Clone, Debug, Default)]
 pub struct DeliveryOptions {
     pub destination: destination::PublishOptions,
     pub base_dir: Option<PathBuf>,
+    /// Take the tree at `base_dir` away, and edit its files into the new ones.
+    pub consume_base: bool,
     pub include: Include,
 }
 
@@ -42,24 +43,31 @@ pub struct Delivered {
     pub logical_bytes: u64,
     /// The destination already held the artifact.
     pub was_current: bool,
+    /// Whether the base has gone, if it was to be consumed.
+    pub base_consumed: Option<bool>,
     /// The patterns, if they left anything out.
     pub include: Option<Vec<String>>,
 }
 
 /// Makes the refusals of a destination that hold whatever the artifact is. `keep_outside` names the
-/// local folders, such as the store and the cache, that replacing it must not take away.
+/// local folders, such as the store and the cache, that replacing it or consuming the base must not
+/// take away.
 pub fn precheck(
     dest: &Path,
     options: &DeliveryOptions,
     keep_outside: &[(&str, Option<PathBuf>)],
 ) -> Result<()> {
     destination::precheck(dest, &options.destination)?;
-    for (what, folder) in keep_outside {
-        if let Some(folder) = folder.as_ref().filter(|folder| path_within(folder, dest).is_some()) {
-            return Err(nested(what, folder, dest));
+    let consumed = options.base_dir.as_deref().filter(|_| options.consume_base);
+    for outer in [dest].into_iter().chain(consumed) {
+        for (what, folder) in keep_outside {
+            if let Some(folder) = folder.as_ref().filter(|it| path_within(it, outer).is_some()) {
+                return Err(nested(what, folder, outer));
+            }
         }
     }
-    Ok(())
+    let is_above = |base: &&Path| path_within(dest, base).is_some_and(|way| way != Path::new(""));
+    consumed.filter(is_above).map_or(Ok(()), |base| Err(nested("destination", dest, base)))
 }
 
 /// The manifest of the artifact that onggi delivered to `dest`, from its receipt.
@@ -93,24 +101,29 @@ pub async fn deliver(
 ) -> Result<Delivered> {
     let (op, directory) = (fetcher.op(), destination::absolute(dest)?);
     let Goal { subset, tree, record } = Goal::of(fetcher, digest, Some(dest), delivery).await?;
-    let acquire =
-        |reclaimable| destination::acquire(op, dest, &tree, &delivery.destination, reclaimable);
+    let consumable = bases::consumable_space(op, delivery).await;
+    let acquire = |reclaimable| {
+        destination::acquire(op, dest, &tree, &delivery.destination, consumable + reclaimable)
+    };
     let acquired = match acquire(Space::default()).await {
         // It may be the cache that fills the disk.
         Err(error) if error.kind == Kind::NoSpace => {
-            let reserved = reserve_disk(fetcher, &subset, record.clone(), &directory).await;
-            let reserved = reserved.ok_or(error)?;
-            let (reclaimable, _reserved) =
-                op.disk().run(|| (reserved.reclaimable(), reserved)).await;
-            acquire(reclaimable).await?
+            let reserved =
+                reserve_disk(fetcher, &subset, record.clone(), &directory, consumable).await;
+            let _reserved = reserved.ok_or(error)?;
+            acquire(fetcher.maintain_cache(|it| it.reclaimable()).await.unwrap_or_default()).await?
         }
         other => other?,
     };
     let was_current = matches!(acquired, Acquired::Current);
+    let mut is_consumed = false;
     if let Acquired::Staging(staging) = acquired {
         let record = record_of(fetcher, digest, record).await?;
         match fill(fetcher, &staging, record, &subset, &directory, delivery).await {
-            Ok(record) => staging.publish(&record).await?,
+            Ok(filled) => {
+                is_consumed = filled.has_consumed_base;
+                staging.publish(&filled.record).await?;
+            }
             Err(error) => return Err(staging.explain(error).await),
         }
         fetcher.maintain_cache(|cache| cache.trim()).await;
@@ -120,6 +133,7 @@ pub async fn deliver(
         directory,
         logical_bytes: tree.manifest.logical_bytes(),
         was_current,
+        base_consumed: delivery.consume_base.then_some(is_consumed),
         include: tree.subset_of.map(|subset| subset.include),
     })
 }
@@ -132,16 +146,18 @@ pub async fn plan(
     delivery: &DeliveryOptions,
 ) -> Result<Plan> {
     let Goal { subset, tree, record } = Goal::of(fetcher, digest, dest, delivery).await?;
+    let op = fetcher.op();
     let preview = match dest {
         Some(dest) => {
-            destination::preview(fetcher.op(), dest, &tree, &delivery.destination).await?
+            let consumable = bases::consumable_space(op, delivery).await;
+            destination::preview(op, dest, &tree, &delivery.destination, consumable).await?
         }
         None => Preview::Needed { old: None },
     };
     let Preview::Needed { old } = preview else { return Ok(Plan::default()) };
     let record = record_of(fetcher, digest, record).await?;
     let part = fetch::narrowed(fetcher, &record, Some(&subset)).await;
-    let bases = bases(fetcher, &part, delivery, old).await;
+    let bases = bases::find(op, &part, old, bases::named(op, delivery).await).await;
     let plans: Vec<_> = bases.into_iter().map(|base| base.plan).collect();
     let fetch_bytes = fetch::subset_fetch_bytes(fetcher, &record, &subset, &plans).await?;
     Ok(Plan { fetch_bytes, disk_bytes: tree.manifest.logical_bytes() })
@@ -192,7 +208,13 @@ async fn record_of(
     }
 }
 
-/// Writes and verifies the files of `subset`. Returns the record of the tree that they make.
+struct Filled {
+    /// That of the tree, which for a subset is not the artifact's.
+    record: Arc<Record>,
+    has_consumed_base: bool,
+}
+
+/// Writes and verifies the files of `subset`.
 async fn fill(
     fetcher: &Arc<Fetcher>,
     staging: &Staging,
@@ -200,31 +222,40 @@ async fn fill(
     subset: &Subset,
     directory: &Path,
     delivery: &DeliveryOptions,
-) -> Result<Arc<Record>> {
+) -> Result<Filled> {
     let (op, sync) = (fetcher.op(), delivery.destination.sync);
     let part = fetch::narrowed(fetcher, &record, Some(subset)).await;
-    let reservation = reserve_disk(fetcher, subset, Some(record.clone()), directory).await;
+    let mut reuse = Reuse::plan(op, staging, &part, delivery).await;
+    let saved = Space { bytes: reuse.extents.saved_bytes(), inodes: 0 };
+    let reservation = reserve_disk(fetcher, subset, Some(record.clone()), directory, saved).await;
+    let shares_disk = reservation.is_some();
+    let has_consumed_base = reuse.consume(fetcher, staging, &record, subset, shares_disk).await?;
     let files = TreeWriter::new(staging.root(), directory, &part.manifest, op.runtime(), sync);
     let files =
         Arc::new(files.with_reservation(reservation).with_final_modes(!staging.keeps_modes()));
+    let (Reuse { bases, extents, .. }, writer) = (reuse, files.clone());
+    let (in_place, bases) = op.disk().run(move || (extents.apply(&bases, &writer), bases)).await;
     let job = FetchJob {
         output: Some(Output::new(&part, files.clone(), Output::all_spans(&part))),
-        bases: bases(fetcher, &part, delivery, staging.old().cloned()).await,
+        bases,
+        in_place: in_place?,
         subset: Some(subset.clone()),
         ..FetchJob::default()
     };
     let served = fetch::fetch(fetcher, record, &job).await?;
     drop(job);
     op.disk().run(move || files.finish()).await?;
-    Ok(fetch::narrowed(fetcher, &served, Some(subset)).await)
+    Ok(Filled { record: fetch::narrowed(fetcher, &served, Some(subset)).await, has_consumed_base })
 }
 
-/// Has the cache give way to the destination, evicting what this artifact needs last.
+/// Has the cache give way to the destination, evicting what this artifact needs last. `spared` of
+/// the tree needs no room.
 async fn reserve_disk(
     fetcher: &Fetcher,
     subset: &Subset,
     record: Option<Arc<Record>>,
     dest: &Path,
+    spared: Space,
 ) -> Option<Reservation> {
     let (subset, dest) = (subset.clone(), dest.to_owned());
     let reserving = fetcher.maintain_cache(move |cache| {
@@ -232,32 +263,7 @@ async fn reserve_disk(
             subset.narrow(&record).recipe.streams.iter().for_each(|stream| cache.touch(stream.id));
         }
         let folder = dest.ancestors().find(|folder| folder.is_dir())?;
-        cache.reserve(folder, space_needed(subset.manifest()))
+        cache.reserve(folder, space_needed(subset.manifest()) - spared)
     });
     reserving.await.flatten()
-}
-
-/// The tree being replaced and `--base-dir`, where they can be used.
-async fn bases(
-    fetcher: &Fetcher,
-    record: &Arc<Record>,
-    delivery: &DeliveryOptions,
-    old: Option<Published>,
-) -> Vec<Base> {
-    let (record, base_dir) = (record.clone(), delivery.base_dir.clone());
-    let find = move || {
-        let named = base_dir.and_then(|dir| {
-            destination::published(&dir).or_else(|| {
-                tracing::warn!(
-                    "not using --base-dir {}: onggi did not publish it there",
-                    escaped(dir.display())
-                );
-                None
-            })
-        });
-        let base =
-            |tree: Published| Base { plan: Arc::new(diff::plan(&tree.record, &record)), tree };
-        old.into_iter().chain(named).map(base).collect()
-    };
-    fetcher.op().cpu().run(find).await
 }

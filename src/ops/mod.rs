@@ -5,6 +5,7 @@
 //! Where a caller needs a partial result even if the operation then fails or is cancelled, such as
 //! the selection, it passes a callback.
 
+mod bases;
 pub mod cache;
 pub mod cat;
 pub mod catalog;

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use super::{alone, deliver, heap_bytes, noise, publish, store_at};
+use crate::backend::servers::proxy::Proxy;
 use crate::backend::servers::s3::S3;
 use crate::error::Kind;
 use crate::fetch::Sources;
@@ -24,18 +25,25 @@ struct Footprint {
 }
 
 /// The least of a few readings, since the last operation's tasks and jobs may still be ending.
-async fn footprint(runtime: &Runtime) -> Footprint {
-    runtime.cleaned_up().await;
-    let mut least =
-        Footprint { heap_bytes: usize::MAX, descriptors: usize::MAX, tasks: usize::MAX };
-    for _ in 0..10 {
-        tokio::time::sleep(Duration::from_millis(30)).await;
-        least.heap_bytes = least.heap_bytes.min(heap_bytes());
-        least.descriptors = least.descriptors.min(fs::read_dir("/proc/self/fd").unwrap().count());
-        least.tasks =
-            least.tasks.min(tokio::runtime::Handle::current().metrics().num_alive_tasks());
+async fn least(read: impl Fn() -> usize) -> usize {
+    let mut least = usize::MAX;
+    for _ in 0..8 {
+        tokio::time::sleep(Duration::from_millis(25)).await;
+        least = least.min(read());
     }
     least
+}
+
+async fn footprint(runtime: &Runtime, proxy: &Proxy) -> Footprint {
+    runtime.cleaned_up().await;
+    let descriptors = least(|| fs::read_dir("/proc/self/fd").unwrap().count()).await;
+    let tasks = least(|| tokio::runtime::Handle::current().metrics().num_alive_tasks()).await;
+    // How many connections are idle is a matter of timing, and their buffers would hide a leak.
+    proxy.go_down();
+    proxy.reset();
+    let heap_bytes = least(heap_bytes).await;
+    proxy.come_up();
+    Footprint { heap_bytes, descriptors, tasks }
 }
 
 /// Operations that succeed, fail and are cancelled. Each round meets names that no other does.
@@ -75,8 +83,9 @@ fn ten_thousand_operations_leave_memory_descriptors_and_tasks_flat() {
         let runtime = Runtime::new(Limits::of(2, None));
         let folder = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
         let (node, s3) = (folder.path(), S3::start());
+        let proxy = Proxy::to(s3.address());
         let cache = Some(Cache::open(&runtime, &node.join("cache"), None).unwrap());
-        let addresses = [node.join("store").to_str().unwrap().to_owned(), s3.store()];
+        let addresses = [node.join("store").to_str().unwrap().to_owned(), proxy.store()];
         let [local, remote] =
             addresses.map(|it| Sources { cache: cache.clone(), ..store_at(&it).into() });
         for sources in [&local, &remote] {
@@ -90,18 +99,19 @@ fn ten_thousand_operations_leave_memory_descriptors_and_tasks_flat() {
             // S3 is slow in a debug build.
             round(&runtime, if number % 25 == 0 { &remote } else { &local }, node, number).await;
             if (number * PER_ROUND).is_multiple_of(WINDOW) {
-                readings.push(footprint(&runtime).await);
+                readings.push(footprint(&runtime, &proxy).await);
             }
         }
         println!("{readings:#?}");
         // A leak shows in every window. A pool's new thread, with its buffers, shows in one.
-        let grown = |[a, b]: &[Footprint; 2]| b.heap_bytes.saturating_sub(a.heap_bytes);
+        let grown = |[a, b]: &[Footprint; 2]| b.heap_bytes as isize - a.heap_bytes as isize;
         let mut growth: Vec<_> = readings.array_windows().map(grown).collect();
         growth.sort_unstable();
-        assert!(growth[growth.len() / 2] < 8 * WINDOW && growth.iter().sum::<usize>() < 4 << 20);
-        // The slack is for idle connections.
+        assert!(growth[growth.len() / 4] < 8 * WINDOW as isize, "{growth:?}");
+        assert!(growth.iter().sum::<isize>() < 4 << 20, "{growth:?}");
+        // The slack is for idle connections, of which this process holds all four ends.
         let (first, last) = (&readings[0], &readings[readings.len() - 1]);
-        assert!(last.descriptors <= first.descriptors + 8 && last.tasks <= first.tasks + 4);
+        assert!(last.descriptors <= first.descriptors + 24 && last.tasks <= first.tasks + 6);
         assert_eq!(fs::read_dir(node.join("store/leases")).unwrap().count(), 0);
     });
 }

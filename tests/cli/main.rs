@@ -25,6 +25,7 @@ mod selection;
 mod serving;
 mod storing;
 mod support;
+mod switching;
 mod trees;
 mod trust;
 mod upkeep;

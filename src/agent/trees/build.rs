@@ -2,15 +2,15 @@
 //! finds most of its bytes in the damaged tree.
 
 use std::collections::HashSet;
-use std::fs::{self, File};
+use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 
 use super::layout::TreeNote;
 use super::sharing::file_ids;
 use super::staging::{self, MissingFile, StagedTree};
+use super::switching::Reuse;
 use super::{SharedTrees, TreeId, TreeSpec, tree_manifest};
-use crate::disk::Space;
 use crate::error::{Error, IoContext, Result};
 use crate::fetch::{self, FetchJob, Fetcher, Output, Subset};
 use crate::format::manifest::{EntryRef, Manifest, Node};
@@ -133,7 +133,10 @@ impl SharedTrees {
             let folder = trees.layout.staging.join(trees.runtime.nonce().hex());
             let donors = trees.donors(file_ids(&manifest).map(|(_, id)| id).collect());
             let staged = StagedTree::create(folder, manifest, trees.runtime.disk())?;
-            let doubtful = only_files(&staged.manifest, &staged.link_from(&donors))?;
+            let linking = trees.linking.read();
+            let doubtful = staged.link_from(&donors);
+            drop(linking);
+            let doubtful = only_files(&staged.manifest, &doubtful)?;
             Ok::<_, Error>((Arc::new(staged), doubtful))
         };
         let (staged, doubtful) = self.on_disk(create).await?;
@@ -159,27 +162,33 @@ impl SharedTrees {
         if missing.is_empty() {
             return Ok(record);
         }
-        let (op, tree, files) = (fetcher.op(), staged.clone(), missing.clone());
-        let (whole, chosen) = (record.clone(), subset.clone());
+        let (op, files) = (fetcher.op(), missing.clone());
+        let part = fetch::narrowed(fetcher, &record, Some(&subset)).await;
+        let wanted = part.clone();
+        let candidates = self.on_disk(move |trees| trees.candidates(&wanted, &files)).await?;
+        if let Some(bases) = candidates.consuming() {
+            // A tree is not given up for a build whose other bytes the store cannot give.
+            let plans: Vec<_> = bases.iter().map(|base| base.plan.clone()).collect();
+            fetch::subset_fetch_bytes(fetcher, &record, &subset, &plans).await?;
+        }
+        let (tree, files, wanted) = (staged.clone(), missing.clone(), part.clone());
         let prepare = move |trees: &Self| {
-            let part = chosen.narrow(&whole);
             // What this tree needs of the cache is evicted last.
-            part.recipe.streams.iter().for_each(|stream| trees.cache.touch(stream.id));
-            let (base_id, base) = trees.best_base(&part).unzip();
-            let needed = files.iter().map(|file| Space::of_file(file.id.size)).sum();
-            let room = trees.reserve(needed, base_id)?;
-            let base = base.filter(|base| base.tree.dir.exists());
+            wanted.recipe.streams.iter().for_each(|stream| trees.cache.touch(stream.id));
+            let Reuse { bases, extents, room, consumed } = trees.reuse(candidates, &files)?;
             let writer =
-                TreeWriter::new(tree.clone(), &tree.files, &part.manifest, &trees.runtime, true);
-            Ok::<_, Error>((Arc::new(writer.with_reservation(room)), base, part))
+                TreeWriter::new(tree.clone(), &tree.files, &wanted.manifest, &trees.runtime, true);
+            let writer = Arc::new(writer.with_reservation(room));
+            Ok::<_, Error>((extents.apply(&bases, &writer)?, writer, bases, consumed))
         };
-        let (writer, base, part) = self.on_disk(prepare).await?;
+        let (in_place, writer, bases, _consumed) = self.on_disk(prepare).await?;
         let spans = missing
             .iter()
             .flat_map(|file| (0..span_count(file.id.size) as u32).map(|span| (file.number, span)));
         let job = FetchJob {
             output: Some(Output::new(&part, writer.clone(), spans)),
-            bases: Vec::from_iter(base),
+            bases,
+            in_place,
             subset: Some(subset),
             ..FetchJob::default()
         };
@@ -208,7 +217,7 @@ impl SharedTrees {
         self.mark_verified(id);
         drop(renaming);
         self.runtime.disk().spawn(move || staging::discard(&damaged));
-        File::open(&self.layout.trees).and_then(|trees| trees.sync_all()).at("flush", &folder)
+        self.layout.flush_trees()
     }
 }
 

@@ -58,11 +58,13 @@ impl SharedTrees {
     ///
     /// A tree that is needed may take a fifth of the floor. Other files often keep a node's disk near
     /// the floor, and that must not stop every mount; but the default of 20 % has to stay above the
-    /// 15 % at which the kubelet evicts pods. `base` goes last, and only for the tree itself.
+    /// 15 % at which the kubelet evicts pods. `base` goes last, and only for the tree itself;
+    /// `spared` does not go.
     pub(super) fn reserve(
         &self,
         needed: Space,
         base: Option<TreeId>,
+        spared: Option<TreeId>,
     ) -> Result<Option<Reservation>> {
         let _making_room = self.making_room.lock();
         // The tree's frames should fit as well, or peers would each read them from the store.
@@ -75,6 +77,7 @@ impl SharedTrees {
                 inodes: cached.frames,
             };
             let mut idle = self.idle_trees()?;
+            idle.retain(|&(_, id)| Some(id) != spared);
             idle.sort_by_key(|&(_, id)| Some(id) == base);
             let floor = self.min_free.of(self.volume()?.total);
             let leeway = Space { bytes: floor.bytes / 5, inodes: floor.inodes / 5 };
@@ -93,7 +96,7 @@ impl SharedTrees {
     }
 
     /// The least recently used first. The mount table also knows of mounts that we have no hold for.
-    fn idle_trees(&self) -> Result<Vec<(SystemTime, TreeId)>> {
+    pub(super) fn idle_trees(&self) -> Result<Vec<(SystemTime, TreeId)>> {
         let mut idle = self.catalog.stored(|id, it| it.is_evictable().then_some((it.used, id)));
         if !idle.is_empty() {
             let mounted = mount::mounted_trees()?;
@@ -122,19 +125,23 @@ impl SharedTrees {
 
     /// Does nothing if the tree has been taken into use since it was found idle.
     fn evict(&self, id: TreeId, reason: &str) -> Result<()> {
-        let renaming = self.renaming.lock();
-        let mut catalog = self.catalog.lock();
-        if !catalog.get(&id).is_some_and(|entry| entry.is_evictable()) {
-            return Ok(());
-        }
-        catalog.remove(&id);
-        drop(catalog);
-        let evicted = self.take_away(id)?;
-        drop(renaming);
+        let Some(evicted) = self.take_idle(id)? else { return Ok(()) };
         staging::discard(&evicted);
         self.metrics.evicted.inc();
         tracing::info!(tree = %id.0, reason, "evicted a tree");
         Ok(())
+    }
+
+    /// [`Self::take_away`], unless the tree has been taken into use.
+    pub(super) fn take_idle(&self, id: TreeId) -> Result<Option<PathBuf>> {
+        let _renaming = self.renaming.lock();
+        let mut catalog = self.catalog.lock();
+        if !catalog.get(&id).is_some_and(|entry| entry.is_evictable()) {
+            return Ok(None);
+        }
+        catalog.remove(&id);
+        drop(catalog);
+        self.take_away(id).map(Some)
     }
 
     /// Moves the tree's folder, if there is one, to a name under which no restart takes it for a tree.

@@ -92,6 +92,11 @@ impl TreeLayout {
         Ok(listing.flatten().filter_map(stored).collect())
     }
 
+    /// Makes it durable which trees there are.
+    pub fn flush_trees(&self) -> Result<()> {
+        fs::File::open(&self.trees).and_then(|trees| trees.sync_all()).at("flush", &self.trees)
+    }
+
     pub fn stamp_use(&self, id: TreeId, used: SystemTime) {
         let _ = fs::File::open(self.folder(id)).and_then(|folder| folder.set_modified(used));
     }

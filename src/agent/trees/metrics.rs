@@ -9,6 +9,7 @@ use crate::runtime::Usage;
 #[derive(Clone, Default)]
 pub struct TreeMetrics {
     pub(super) built: Counter,
+    pub(super) consumed: Counter,
     pub(super) damaged: Counter,
     pub(super) evicted: Counter,
     pub(super) rehashed_bytes: Counter,
@@ -20,6 +21,7 @@ impl TreeMetrics {
         let metrics = Self::default();
         for (name, help, counter) in [
             ("trees_built", "Trees built or repaired", &metrics.built),
+            ("trees_consumed", "Idle trees edited into new ones", &metrics.consumed),
             ("trees_damaged", "Stored trees that failed verification", &metrics.damaged),
             ("trees_evicted", "Idle trees evicted", &metrics.evicted),
             ("rehashed_bytes", "Stored files hashed again after a boot", &metrics.rehashed_bytes),

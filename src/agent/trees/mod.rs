@@ -11,6 +11,7 @@ mod metrics;
 mod mount;
 mod sharing;
 mod staging;
+mod switching;
 
 use std::fs;
 use std::panic::AssertUnwindSafe;
@@ -19,7 +20,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use futures::FutureExt;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 
 pub use self::catalog::{TreeHold, TreeState, TreeStatus};
@@ -36,6 +37,7 @@ use crate::error::{Error, IoContext, Kind, Result};
 use crate::fetch::{Fetcher, Include, Sources, Subset};
 use crate::format::manifest::{Entry, Manifest, Node};
 use crate::node::cache::{Cache, MinFree};
+use crate::node::extents::ExtentSupport;
 use crate::runtime::{Runtime, Task};
 
 /// An artifact, or the part of it that patterns choose.
@@ -66,6 +68,7 @@ pub struct SharedTrees {
     cache: Arc<Cache>,
     layout: TreeLayout,
     view: ReadOnlyView,
+    extents: ExtentSupport,
     min_free: MinFree,
     cache_max: Option<u64>,
     max_idle: Duration,
@@ -74,6 +77,8 @@ pub struct SharedTrees {
     file_locks: FileLocks,
     /// Held while a tree's folder is put in place or taken away.
     renaming: Mutex<()>,
+    /// Shared while files of stored trees are linked into a new one.
+    linking: RwLock<()>,
     /// Held while a note is rewritten.
     noting: Mutex<()>,
     /// Held from measuring the free space until it is reserved.
@@ -111,6 +116,7 @@ impl SharedTrees {
             runtime: runtime.clone(),
             sources,
             cache,
+            extents: ExtentSupport::probe(&layout.staging),
             layout,
             view,
             min_free: options.min_free,
@@ -120,6 +126,7 @@ impl SharedTrees {
             catalog,
             file_locks: FileLocks::default(),
             renaming: Mutex::default(),
+            linking: RwLock::default(),
             noting: Mutex::default(),
             making_room: Mutex::default(),
         });

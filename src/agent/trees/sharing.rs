@@ -1,4 +1,4 @@
-//! Taking from the trees that the node already has: whole files by hard link, and ranges as a base.
+//! Taking whole files by hard link from the trees that the node already has.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::PathBuf;
@@ -7,13 +7,9 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use tokio::sync::OwnedMutexGuard;
 
-use super::{SharedTrees, TreeId};
-use crate::diff;
+use super::SharedTrees;
 use crate::digest::FileHash;
-use crate::fetch::Base;
 use crate::format::manifest::{Manifest, Node};
-use crate::format::record::Record;
-use crate::node::destination::Published;
 
 /// A smaller file is not worth waiting for another tree's download: both write it, and the later
 /// one replaces its copy with a link.
@@ -85,21 +81,5 @@ impl SharedTrees {
             }
         }
         donors
-    }
-
-    /// The stored tree that shares the most streams with `wanted`. It may be damaged or evicted while
-    /// it is read, since a fetch checks all that it takes from a base. It blocks.
-    pub(super) fn best_base(&self, wanted: &Record) -> Option<(TreeId, Base)> {
-        let streams = wanted.recipe.stream_places();
-        let built = self.catalog.stored(|id, it| Some((id, it.note.as_ref()?.built_from.clone()?)));
-        let sharing = built.into_iter().filter_map(|(id, spec)| {
-            let whole = self.layout.record(id, spec.manifest)?;
-            let record = spec.subset_of(&whole.manifest).ok()?.narrow(&whole);
-            let own = record.recipe.streams.iter();
-            let shared = own.filter(|stream| streams.contains_key(&stream.id)).count();
-            (shared > 0).then(|| (shared, id, Published { dir: self.layout.files(id), record }))
-        });
-        let (_, id, tree) = sharing.max_by_key(|(shared, ..)| *shared)?;
-        Some((id, Base { plan: Arc::new(diff::plan(&tree.record, wanted)), tree }))
     }
 }

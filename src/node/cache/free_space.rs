@@ -34,13 +34,6 @@ impl Reservation {
         *left = after;
     }
 
-    /// What the cache could still give up.
-    pub fn reclaimable(&self) -> Space {
-        let mut capacity = self.cache.capacity.lock();
-        self.cache.resurvey(&mut capacity);
-        held(&capacity)
-    }
-
     /// Makes room for the receipt of a tree that is written, if other processes have taken it.
     pub fn settle(&self) {
         let left = *self.left.lock();
@@ -96,6 +89,13 @@ impl Cache {
             }
         }
         Some(reservation)
+    }
+
+    /// What the cache could still give up.
+    pub fn reclaimable(&self) -> Space {
+        let mut capacity = self.capacity.lock();
+        self.resurvey(&mut capacity);
+        held(&capacity)
     }
 
     /// How much has to go from the cache's disk before `wanted` more fits above the floor, beside

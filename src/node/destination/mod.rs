@@ -2,6 +2,7 @@
 //!
 //! docs/preparing.md has the table of what happens to each kind of destination.
 
+mod consume;
 mod empty;
 mod flush;
 mod into;
@@ -24,6 +25,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use consume::Consumable;
 pub use empty::{leave_empty, preview_empty};
 pub use paths::absolute;
 pub use receipt::{Published, published, receipt_of};
@@ -111,17 +113,18 @@ pub async fn preview(
     dest: &Path,
     wanted: &WantedTree,
     options: &PublishOptions,
+    reclaimable: Space,
 ) -> Result<Preview> {
     let paths = DestinationPaths::under(dest, options)?;
     let Verdict::Needed(old) = judge(op, &paths, wanted, options.replace).await? else {
         return Ok(Preview::Current);
     };
-    check_room(op, &paths, wanted, old.clone(), Space::default()).await?;
+    check_room(op, &paths, wanted, old.clone(), reclaimable).await?;
     Ok(Preview::Needed { old: old.tree().cloned() })
 }
 
 /// Takes the destination for this process, unless it is what is wanted already. `reclaimable` is
-/// what a cache on the same disk will give up, and counts as free.
+/// what a cache on the same disk or a consumed base will give up, and counts as free.
 pub async fn acquire(
     op: &Operation,
     dest: &Path,

@@ -1,5 +1,6 @@
 //! What the mount table says about a folder.
 
+use std::collections::HashSet;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -27,16 +28,49 @@ pub fn is_mount_point(folder: &Path) -> bool {
 }
 
 /// A place where `folder`, or something in it, is bind-mounted. Mounts in other namespaces, such as
-/// a container's, cannot be seen.
+/// a container's, are not seen.
 pub fn mounted_elsewhere(folder: &Path) -> Option<PathBuf> {
     let (mounts, folder) = (parse(&fs::read(TABLE).ok()?), as_listed(&folder.canonicalize().ok()?));
-    let above = mounts.iter().filter(|mount| folder.starts_with(&mount.mount_point));
-    let home = above.max_by_key(|mount| mount.mount_point.as_os_str().len())?;
-    let source = Path::new(&home.root).join(folder.strip_prefix(&home.mount_point).ok()?);
-    let is_of_folder = |mount: &&MountInfo| {
-        mount.majmin == home.majmin && Path::new(&mount.root).starts_with(&source)
+    Source::of(&folder, &mounts)?.mounted_in(&mounts)
+}
+
+/// The same in the namespace of any process that we can see; or a mount inside `folder`, or an
+/// overlay of it.
+pub fn any_mount_of(folder: &Path) -> Option<PathBuf> {
+    let (mounts, folder) = (parse(&fs::read(TABLE).ok()?), as_listed(&folder.canonicalize().ok()?));
+    let is_layer =
+        |option: &String| option.split(':').any(|layer| Path::new(layer).starts_with(&folder));
+    let involves = |mount: &&MountInfo| {
+        mount.mount_point.starts_with(&folder)
+            || mount.super_options.values().flatten().any(is_layer)
     };
-    Some(mounts.iter().find(is_of_folder)?.mount_point.clone())
+    if let Some(mount) = mounts.iter().find(involves) {
+        return Some(mount.mount_point.clone());
+    }
+    let (source, mut seen) = (Source::of(&folder, &mounts)?, HashSet::new());
+    let processes = fs::read_dir("/proc").ok()?.flatten().map(|entry| entry.path());
+    // Another user's process shows its table, but not which namespace that is.
+    let mut distinct =
+        processes.filter(|it| fs::read_link(it.join("ns/mnt")).map_or(true, |it| seen.insert(it)));
+    distinct.find_map(|it| source.mounted_in(&parse(&fs::read(it.join("mountinfo")).ok()?)))
+}
+
+/// A folder as mount tables name it: a device, and a path from the top of its filesystem.
+struct Source(String, PathBuf);
+
+impl Source {
+    fn of(folder: &Path, mounts: &[MountInfo]) -> Option<Self> {
+        let above = mounts.iter().filter(|mount| folder.starts_with(&mount.mount_point));
+        let home = above.max_by_key(|mount| mount.mount_point.as_os_str().len())?;
+        let path = Path::new(&home.root).join(folder.strip_prefix(&home.mount_point).ok()?);
+        Some(Self(home.majmin.clone(), path))
+    }
+
+    fn mounted_in(&self, mounts: &[MountInfo]) -> Option<PathBuf> {
+        let is_of_it =
+            |it: &&MountInfo| it.majmin == self.0 && Path::new(&it.root).starts_with(&self.1);
+        Some(mounts.iter().find(is_of_it)?.mount_point.clone())
+    }
 }
 
 pub(super) fn lists_mount(table: &[u8], folder: &Path) -> bool {

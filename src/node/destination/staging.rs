@@ -5,13 +5,14 @@
 use std::fs::{self, File};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use rustix::fs::{CWD, symlinkat};
 use rustix::io::Errno;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
+use super::consume::Consumable;
 use super::flush::{Flush, sync_folder};
 use super::judge::Replaced;
 use super::lock::Lock;
@@ -20,7 +21,7 @@ use super::paths::{DestinationPaths, unwritable};
 use super::receipt::{self, Published, Receipt};
 use super::remove::remove_tree;
 use super::{WantedTree, into, space, swap};
-use crate::disk;
+use crate::disk::{self, Space};
 use crate::error::{Error, IoContext, Kind, Result};
 use crate::format::manifest::{Manifest, Node};
 use crate::format::record::Record;
@@ -116,6 +117,34 @@ impl Staging {
     /// The tree that is being replaced.
     pub fn old(&self) -> Option<&Published> {
         self.tree.old.tree()
+    }
+
+    /// Runs blocking work that is given the private folder around the tree.
+    pub async fn on_disk<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Path) -> T + Send + 'static,
+    ) -> T {
+        let tree = self.tree.clone();
+        self.op.disk().run(move || work(&tree.folder.lock.staging)).await
+    }
+
+    /// Fails unless the tree fits, with `spared` counted as free.
+    pub async fn check_room(&self, spared: Space) -> Result<()> {
+        let tree = self.tree.clone();
+        let check = move || space::check(&tree.folder.paths, &tree.wanted.manifest, false, spared);
+        self.op.disk().run(check).await
+    }
+
+    /// Locks the tree at `dir` for [`Self::take_base`]. The error says why it cannot be consumed.
+    pub async fn claim_base(&self, dir: &Path) -> Result<Consumable> {
+        Consumable::claim(&self.op, dir, &self.tree.folder.paths.dest).await
+    }
+
+    /// Moves the base here, to be removed with this folder, and returns its new path. The inner
+    /// error says why it has stayed where it was.
+    pub async fn take_base(&self, base: Consumable) -> Result<Result<PathBuf>> {
+        let sync = self.tree.sync;
+        self.on_disk(move |staging| base.take(staging, sync)).await
     }
 
     /// Says how much space was lacking, if that is why writing the tree failed.

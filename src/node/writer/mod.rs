@@ -1,6 +1,7 @@
 //! Writing the files of a staged tree.
 
 mod early_flush;
+mod from_extents;
 mod staged_file;
 mod throttle;
 

@@ -8,4 +8,5 @@ mod kubelet;
 mod mounting;
 mod node;
 mod restarts;
+mod switching;
 mod waiting;

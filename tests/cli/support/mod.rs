@@ -12,6 +12,7 @@
 //! ```
 
 mod data;
+mod disk;
 mod kernel;
 #[allow(dead_code, reason = "the backend's own tests use the rest")]
 pub mod net;
@@ -21,6 +22,7 @@ pub mod store;
 mod tree;
 
 pub use data::{profile, random, weights};
+pub use disk::Disk;
 pub use kernel::{MemoryLimit, as_pid_1, with_failing_calls, with_mounts};
 pub use net::proxy::{ALWAYS, Fault, Gate, Proxy, Request};
 pub use net::real::RealS3;

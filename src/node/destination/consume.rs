@@ -1,0 +1,77 @@
+//! Taking a published tree away, so that its files can be edited into those of a new one.
+//!
+//! It leaves its name in one rename, for the private folder of the new tree. Whoever cleans that up
+//! after a kill removes what is left of it.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use super::flush::sync_folder;
+use super::lock::{self, Lock};
+use super::mounts::any_mount_of;
+use super::paths::{DestinationPaths, Sidecar};
+use super::receipt;
+use crate::error::{Error, IoContext, Kind, Result};
+use crate::runtime::Operation;
+use crate::text::escaped;
+
+/// A published tree that no other run can replace or consume while this lives.
+pub struct Consumable {
+    paths: DestinationPaths,
+    /// `None` if it is the destination, which is locked already.
+    _lock: Option<Lock>,
+}
+
+impl Consumable {
+    /// The error says why the tree has to stay.
+    pub(super) async fn claim(op: &Operation, dir: &Path, dest: &Path) -> Result<Self> {
+        let (dir, dest) = (dir.to_owned(), dest.to_owned());
+        let open_lock = move || {
+            let at = DestinationPaths::of(&dir.canonicalize().at("find", &dir)?, false)?;
+            let receipts = [Sidecar::NextReceipt, Sidecar::Receipt];
+            if !receipts.into_iter().any(|it| receipt::is_current(&at, it))
+                || at.was_filled_in_place()
+            {
+                return Err(Error::new(Kind::Exists, "it was filled in place"));
+            }
+            let is_dest = dest.canonicalize().is_ok_and(|dest| dest == at.dest);
+            Ok(((!is_dest).then(|| lock::open(&at)).transpose()?, at))
+        };
+        let (file, paths) = op.disk().run(open_lock).await?;
+        // Waiting could deadlock with a run that switches the other way.
+        let _lock = match file {
+            Some(file) => {
+                Some(Lock::take(op, file, &paths, Duration::ZERO).await.map_err(|error| {
+                    match error.kind {
+                        Kind::Busy => Error::new(Kind::Busy, "another process is preparing it"),
+                        _ => error,
+                    }
+                })?)
+            }
+            None => None,
+        };
+        Ok(Self { paths, _lock })
+    }
+
+    /// Returns where in `staging` the tree is now. The inner error says why it has stayed.
+    pub(super) fn take(self, staging: &Path, sync: bool) -> Result<Result<PathBuf>> {
+        let (dir, taken) = (&self.paths.dest, staging.join("base"));
+        if let Some(mount) = any_mount_of(dir) {
+            let cause = format!("the mount at {} depends on it", escaped(mount.display()));
+            return Ok(Err(Error::new(Kind::Busy, cause)));
+        }
+        if let Err(error) = fs::rename(dir, &taken).at("move", dir) {
+            return Ok(Err(error));
+        }
+        for which in [Sidecar::NextReceipt, Sidecar::Receipt] {
+            // One that stays belongs to no folder.
+            let _ = fs::remove_file(self.paths.sidecar(which));
+        }
+        // Or a power cut could bring the name back with edited files under it.
+        if sync {
+            sync_folder(&self.paths.parent, staging)?;
+        }
+        Ok(Ok(taken))
+    }
+}

@@ -1,0 +1,44 @@
+//! Files that start with the blocks of older ones, and not as zeros.
+
+use std::fs::File;
+use std::io;
+use std::path::Path;
+
+use rustix::fs::{CWD, renameat};
+
+use super::{TreeWriter, reserve};
+use crate::error::Result;
+
+impl TreeWriter {
+    /// Creates a file and lets `clone` share blocks into it, which says whether it did.
+    pub fn create_from_clones(&self, number: u32, clone: impl FnOnce(&File) -> bool) -> Result<()> {
+        let entry = self.manifest.file(number as usize);
+        let create = || {
+            let file = self.open(number, true)?;
+            // Whatever the umask, we must be able to open it again.
+            rustix::fs::fchmod(&**file, self.staged_mode(entry.path))?;
+            match clone(&file) {
+                true => file.set_len(entry.size),
+                false => self.with_room(entry.size, || reserve(&file, entry.size)),
+            }
+        };
+        create().map_err(|source| self.failed("write", number, &source))
+    }
+
+    /// Moves the file at `old` into the tree, lets `edit` rearrange it, and gives it its new size.
+    /// Returns false, having changed nothing, if it cannot be moved.
+    pub fn adopt(&self, number: u32, old: &Path, edit: impl FnOnce(&File)) -> Result<bool> {
+        let entry = self.manifest.file(number as usize);
+        if renameat(CWD, old, &self.root, entry.path).is_err() {
+            return Ok(false);
+        }
+        self.states[number as usize].lock().exists = true;
+        let adopt = || {
+            let file = self.open(number, true)?;
+            edit(&file);
+            file.set_len(entry.size)?;
+            io::Result::Ok(true)
+        };
+        adopt().map_err(|source| self.failed("write", number, &source))
+    }
+}
