@@ -1,4 +1,4 @@
-"""The node agent, called as the kubelet calls it: delivery under a memory limit, and warm mounts."""
+"""The node agent, called as the kubelet calls it: under a memory limit, warm, and switching."""
 
 import json
 import re
@@ -17,6 +17,8 @@ import trees
 from cases_scale import CGROUP_MIB, SMALL_GIGABYTES
 from measure import Bench, Command, Failure, loopback_bytes, remove
 from results import MB, MIB, Figure, Result
+from switching import ALIGNED_SHIFT
+from trees import Tree
 
 WARM_MOUNTS = 100
 BESIDE_EVERY_SECONDS = 0.5
@@ -32,6 +34,10 @@ def field(number: int, content: bytes) -> bytes:
     return bytes([number << 3 | 2, *length]) + content
 
 
+def target_of(pod: str) -> str:
+    return f"/run/kubelet/pods/{pod}/mount"
+
+
 class Agent:
     def __init__(self, bench: Bench, pid: int, log: Path) -> None:
         self.bench, self.process, self.log = bench, Path(f"/proc/{pid}"), log
@@ -39,9 +45,23 @@ class Agent:
     def inside(self, path: str) -> Path:
         return self.process / "root" / path.lstrip("/")
 
+    def call(self, method: str, pod: str, message: bytes) -> None:
+        request = self.log.with_name(f"{pod}.request")
+        request.write_bytes(b"\0" + len(message).to_bytes(4, "big") + message)
+        socket = self.inside("/run/kubelet/plugins/csi.onggi.io/csi.sock")
+        headers = ["-H", "content-type: application/grpc", "-H", "grpc-timeout: 1H"]
+        curl: Command = ["curl", "-sS", "--http2-prior-knowledge", "--unix-socket", socket]
+        url = f"http://localhost/csi.v1.Node/{method}"
+        self.bench.run([*curl, *headers, "--data-binary", f"@{request}", url])
+
+    def unmount(self, pod: str) -> None:
+        self.call("NodeUnpublishVolume", pod, field(2, target_of(pod).encode()))
+        if self.inside(target_of(pod)).exists():
+            raise Failure(f"the agent did not unmount:\n{self.log.read_text()[-2000:]}")
+
     def mount(self, pod: str, digest: str) -> tuple[Path, float]:
         """Where the volume is, and the seconds that the agent logged for the call."""
-        target = f"/run/kubelet/pods/{pod}/mount"
+        target = target_of(pod)
         self.inside(target).parent.mkdir()
         context = {
             "candidates": digest,
@@ -51,13 +71,7 @@ class Agent:
         entries = [field(1, key.encode()) + field(2, it.encode()) for key, it in context.items()]
         read_only = bytes([6 << 3, 1])
         message = field(4, target.encode()) + read_only + b"".join(field(8, it) for it in entries)
-        request = self.log.with_name(f"{pod}.request")
-        request.write_bytes(b"\0" + len(message).to_bytes(4, "big") + message)
-        socket = self.inside("/run/kubelet/plugins/csi.onggi.io/csi.sock")
-        headers = ["-H", "content-type: application/grpc", "-H", "grpc-timeout: 1H"]
-        curl: Command = ["curl", "-sS", "--http2-prior-knowledge", "--unix-socket", socket]
-        url = "http://localhost/csi.v1.Node/NodePublishVolume"
-        self.bench.run([*curl, *headers, "--data-binary", f"@{request}", url])
+        self.call("NodePublishVolume", pod, message)
         for line in map(json.loads, self.log.read_text().splitlines()):
             if line["message"] == "mounted" and line["pod"] == pod:
                 return self.inside(target), line["seconds"]
@@ -104,9 +118,14 @@ def running(bench: Bench, confined: Command) -> Iterator[Agent]:
 
 
 def at_size(bench: Bench, confined: Command, gigabytes: float) -> list[Figure]:
-    size, tree = f"{gigabytes:g} GB", trees.large(bench.corpus, bench.scratch / "a", gigabytes)
-    digest = json.loads(bench.run(tools.push(bench, tree.folder, "large/a")))["manifest"]
-    remove(tree.folder)
+    def publish(ref: str, shift: int) -> tuple[Tree, str]:
+        tree = trees.large(bench.corpus, bench.scratch / "source", gigabytes, shift=shift)
+        digest = json.loads(bench.run(tools.push(bench, tree.folder, ref)))["manifest"]
+        remove(tree.folder)
+        return tree, digest
+
+    size, (tree, digest) = f"{gigabytes:g} GB", publish("large/a", 0)
+    variant_tree, variant = publish("large/b", ALIGNED_SHIFT)
     tiny = trees.small_files(bench.corpus, bench.scratch / "tiny", 1).folder
     other = json.loads(bench.run(tools.push(bench, tiny, "tiny")))["manifest"]
     remove(tiny)
@@ -127,6 +146,10 @@ def at_size(bench: Bench, confined: Command, gigabytes: float) -> list[Figure]:
         tree.check(files)
         if len({(mount / "graph.bin").stat().st_ino for mount, _ in [(files, 0), *warm]}) != 1:
             raise Failure("the mounts do not share one inode")
+        for pod in ["cold", *(f"warm-{number}" for number in range(WARM_MOUNTS))]:
+            node.unmount(pod)
+        files, switched = node.mount("switch", variant)
+        variant_tree.check(files)
     times = [1000 * seconds for _, seconds in warm]
     return [
         Figure(
@@ -135,6 +158,7 @@ def at_size(bench: Bench, confined: Command, gigabytes: float) -> list[Figure]:
             "s",
             note=f"peak memory {peak / MIB:.0f} MiB; it fills the cache too",
         ),
+        Figure(f"Agent: mount of a variant, with that tree idle, {size}", switched, "s"),
         Figure(
             f"Agent: mount of a digest that the node holds, {size}",
             median(times),

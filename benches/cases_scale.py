@@ -9,6 +9,7 @@ from typing import Any
 
 import cgroup
 import network
+import switching
 import tools
 import trees
 from measure import Bench, Command, Contender, Failure, remove, synced
@@ -27,11 +28,12 @@ def medium_gigabytes(largest: float) -> float:
 def disk_needed(cases: list[str], gigabytes: float) -> float:
     """GB at the fullest moment.
 
-    `large` holds the store and two trees while it switches, and MinIO frees s5cmd's copy late.
+    `large` holds the store, a tree, and s5cmd's copy, which MinIO frees late.
     """
     medium = medium_gigabytes(gigabytes)
-    growing = {"large": 3.7 * gigabytes, "fuller": gigabytes / 2 + 1, "distant": 3.7 * medium}
+    growing = {"large": 2.9 * gigabytes, "fuller": gigabytes / 2 + 1, "distant": 3.7 * medium}
     growing |= {"scale": 2.7 * medium, "cores": 3.4 * medium, "agent": 2.6 * gigabytes}
+    growing |= {"extents": 2.9 * medium}
     return max((growing.get(name, 8) for name in cases), default=0) + 2
 
 
@@ -165,7 +167,8 @@ def large(bench: Bench, result: Result) -> None:
         peak = max(runs["prepare"].peak_rss, runs["prepare --no-sync"].peak_rss)
         figures.append(Figure(f"Peak memory: `prepare`, {size}", peak / MIB, "MiB"))
 
-        b = trees.large(bench.corpus, bench.scratch / "b", bench.gigabytes, variant=True)
+        shift = switching.ALIGNED_SHIFT
+        b = trees.large(bench.corpus, bench.scratch / "b", bench.gigabytes, shift=shift)
         variant = push_new(bench, result, f"push of large/b, {size}", "large/b", b)
         peak = max(runs["push"].peak_rss, variant.peak_rss)
         figures.append(Figure(f"Peak memory: `push`, {size}", peak / MIB, "MiB"))
@@ -181,13 +184,9 @@ def large(bench: Bench, result: Result) -> None:
         confined_at_each_size(bench, result, confined, a)
 
         tools.clear_node(bench)
-        bench.run(tools.prepare(bench, "large/a"))
-        switch = Contender(
-            f"switch to large/b, {size}", tools.prepare(bench, "large/b", "--replace")
-        )
-        switch.check = lambda: b.check(tools.destination(bench))
-        what = f"On the wire: `large/a` to `large/b` by `--replace`, {size}"
-        figures.append(moved(bench, result, what, switch))
+        switching.against_cold(bench, result, a, b, size, 1)
+        moved_bytes, what = result.series[-1].samples[0].wire_bytes, "`large/a` to `large/b`"
+        figures.append(Figure(f"On the wire: {what}, {size}", moved_bytes / MB, "MB"))
 
 
 def moved(bench: Bench, result: Result, what: str, switch: Contender) -> Figure:

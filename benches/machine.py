@@ -16,7 +16,7 @@ VERSION_FLAGS = {
     "restic": "version",
     "casync": "--version",
 }
-HELPERS = ("time", "ip", "tc", "curl", "taskset", "findmnt")
+HELPERS = ("time", "ip", "tc", "curl", "taskset", "findmnt", "losetup", "mkfs.xfs")
 CORPUS_FOLDERS = ("hf", "openvino", "onnxruntime", "profiles", "relayout")
 
 

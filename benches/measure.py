@@ -183,11 +183,13 @@ class Bench:
 
         return min(candidates, key=best_time)
 
-    def race(self, result: Result, contenders: list[Contender], rounds: int) -> dict[str, Series]:
-        """Run all contenders in each round, starting from a different one each time."""
+    def race(
+        self, result: Result, contenders: list[Contender], rounds: int, rotate: bool = True
+    ) -> dict[str, Series]:
+        """Run all contenders in each round, with `rotate` starting from a different one each time."""
         series: dict[str, Series] = {}
         for number in range(rounds):
-            first = number % len(contenders)
+            first = number % len(contenders) if rotate else 0
             for contender in contenders[first:] + contenders[:first]:
                 for label, sample in self.attempt(contender).items():
                     series.setdefault(label, Series(label, contender.settings))

@@ -55,9 +55,9 @@ def checkpoint(corpus: Path) -> Path:
 
 
 def large(
-    corpus: Path, folder: Path, gigabytes: float, seed: int = 0, variant: bool = False
+    corpus: Path, folder: Path, gigabytes: float, seed: int = 0, shift: int = 0
 ) -> Tree:
-    """`large/a` or its variant `large/b`, by the recipe of corpus/make_large.py.
+    """`large/a`, or a variant whose header is `shift` bytes longer, as corpus/make_large.py does it.
 
     That script needs NumPy and writes both at once, which doubles the disk needed.
     """
@@ -71,13 +71,13 @@ def large(
     blocks = round(gigabytes * 1e9 / MIB)
     folder.mkdir(parents=True)
     with (folder / "graph.bin").open("wb") as file:
-        file.write(random.Random(f"{seed} {variant}").randbytes(5097 if variant else 4096))
+        file.write(random.Random(f"{seed} {shift}").randbytes(4096 + shift))
         noise = 0
         for number in range(blocks):
             if number % len(weights) == 0:
                 noise = rng.getrandbits(8 * MIB) & mantissas
             block = weights[number % len(weights)] ^ noise
-            if variant and number == blocks // 2:
+            if shift and number == blocks // 2:
                 block ^= lowest_bits
             file.write(block.to_bytes(MIB, "little"))
     return Tree(folder)
