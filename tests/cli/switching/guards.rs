@@ -151,15 +151,17 @@ fn a_read_only_tree_is_edited_by_its_owner() {
 #[test]
 #[ignore = "needs root, mkfs and strace"]
 fn a_failure_to_move_extents_costs_only_time() {
-    // The first of each call is the probe's, and for `fallocate` the second too.
-    for (kind, inject) in
-        [("ext4", "fallocate:error=EIO:when=3"), ("xfs", "ioctl:error=EIO:when=2+")]
-    {
-        on_disk(kind, |sandbox, _, _| {
-            push_variants(sandbox, 2 * MIB, 64 * KIB);
+    for (kind, call) in [("ext4", "fallocate"), ("xfs", "ioctl")] {
+        on_disk(kind, |sandbox, disk, _| {
+            push_variants(sandbox, 4 * MIB, 64 * KIB);
             sandbox.run("pull a disk/old").ok();
-            let strace = ["strace", "-f", "-o", "/dev/null", &format!("--inject={inject}")];
-            assert_consumed(sandbox, sandbox.command(CONSUME).under(&strace).run());
+            let staged = sandbox.path("disk/.new.onggi-staging/tree/graphs/model.bin");
+            let inject = format!("--inject={call}:error=EIO");
+            let strace =
+                ["strace", "-f", "-o", "/dev/null", "-P", staged.to_str().unwrap(), &inject];
+            let switch =
+                || drop(assert_consumed(sandbox, sandbox.command(CONSUME).under(&strace).run()));
+            assert!(disk.bytes_written_by(switch) > 3 * MIB as u64, "nothing failed on {kind}");
         });
     }
 }
