@@ -87,7 +87,11 @@ impl ExtentPlan {
                 }
             }
             let most = by_source.into_iter().max_by_key(|(_, moves)| moved_bytes(moves));
-            if let Some((source, moves)) = most.filter(|it| open_to_edit(base, it.0).is_some()) {
+            let is_editable = |file| {
+                open_to_edit(base, file)
+                    .is_some_and(|it| extents::has_plain_access(&it, support.group))
+            };
+            if let Some((source, moves)) = most.filter(|it| is_editable(it.0)) {
                 taken.insert(source);
                 plan.files
                     .insert(file, FileMoves { base: bases.len() - 1, moves: in_order(moves) });

@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use rustix::fs::{FallocateFlags, fallocate};
+use rustix::fs::{FallocateFlags, fallocate, fgetxattr};
 
 use crate::diff::FilePosition;
 use crate::diff::moves::{Move, Shift};
@@ -21,10 +21,13 @@ pub struct ExtentSupport {
     pub block_bytes: u64,
     pub can_clone: bool,
     pub can_shift: bool,
+    /// The group that new files get there.
+    pub group: Option<u32>,
 }
 
 impl ExtentSupport {
-    pub const NONE: Self = Self { block_bytes: 4096, can_clone: false, can_shift: false };
+    pub const NONE: Self =
+        Self { block_bytes: 4096, can_clone: false, can_shift: false, group: None };
 
     /// Tries the calls on two nameless files in `folder`, since they depend on how a filesystem was
     /// made and mounted as much as on its type.
@@ -38,6 +41,7 @@ impl ExtentSupport {
                 [Shift::Insert { offset: 0, len }, Shift::Collapse { offset: 0, len }];
             io::Result::Ok(Self {
                 block_bytes: len,
+                group: Some(one.metadata()?.gid()),
                 can_clone: clone_range(&one, &other, &first).is_ok(),
                 can_shift: there_and_back.into_iter().all(|it| shift(&one, it).is_ok()),
             })
@@ -67,6 +71,12 @@ pub fn shift(file: &File, shift: Shift) -> io::Result<()> {
         Shift::Collapse { offset, len } => (FallocateFlags::COLLAPSE_RANGE, offset, len),
     };
     Ok(rustix::io::retry_on_intr(|| fallocate(file, how, offset, len))?)
+}
+
+/// Whether `file` would give the same people access as a new one of `group`, once it has its mode.
+pub fn has_plain_access(file: &File, group: Option<u32>) -> bool {
+    let has_acl = fgetxattr(file, "system.posix_acl_access", &mut [0u8; 0]).is_ok();
+    !has_acl && file.metadata().is_ok_and(|found| Some(found.gid()) == group)
 }
 
 /// Whether nobody else could see an edit of `file`: it is ours, has one name, and is neither open

@@ -90,7 +90,7 @@ impl Reuse {
         Self { bases, extents, consumable }
     }
 
-    /// Takes the base away if that was asked for, and returns whether it has gone. All that can
+    /// Takes the base away if it can be, and returns whether it has gone. All that can
     /// refuse the delivery is asked first, since a failure from here on loses the old tree.
     pub async fn consume(
         &mut self,
@@ -100,34 +100,38 @@ impl Reuse {
         subset: &Subset,
         shares_disk_with_cache: bool,
     ) -> Result<bool> {
-        let (Some(consumable), Some(last)) =
-            (self.consumable.take(), self.bases.len().checked_sub(1))
-        else {
-            return Ok(false);
-        };
-        let saved = Space { bytes: self.extents.saved_bytes(), inodes: 0 };
-        match staging.check_room(saved).await {
+        let check_room = async |saved| match staging.check_room(saved).await {
             Err(error) if error.kind == Kind::NoSpace && shares_disk_with_cache => {
                 let cached = fetcher.maintain_cache(|it| it.reclaimable()).await;
-                staging.check_room(saved + cached.unwrap_or_default()).await?
+                staging.check_room(saved + cached.unwrap_or_default()).await
             }
-            checked => checked?,
-        }
+            checked => checked,
+        };
+        check_room(self.spared()).await?;
+        let Some(consumable) = self.consumable.take() else { return Ok(false) };
         let plans: Vec<_> = self.bases.iter().map(|base| base.plan.clone()).collect();
         fetch::subset_fetch_bytes(fetcher, record, subset, &plans).await?;
 
+        let base = self.bases.last_mut().expect("it is the one that was claimed");
         match staging.take_base(consumable).await? {
             Ok(dir) => {
-                self.bases[last].tree.dir = dir;
+                base.tree.dir = dir;
                 Ok(true)
             }
             Err(reason) => {
-                stays(&self.bases[last].tree.dir, &reason);
+                stays(&base.tree.dir, &reason);
                 let part = fetch::narrowed(fetcher, record, Some(subset)).await;
                 self.extents = plan_extents(fetcher.op(), staging, &part, &self.bases, false).await;
-                Ok(false)
+                check_room(Space::default()).await.map(|()| false)
             }
         }
+    }
+
+    /// The room that consuming the base will spare. A clone of any other may fail, for it can be on
+    /// another filesystem.
+    pub fn spared(&self) -> Space {
+        let bytes = if self.consumable.is_some() { self.extents.saved_bytes() } else { 0 };
+        Space { bytes, inodes: 0 }
     }
 }
 

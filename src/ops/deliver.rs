@@ -226,10 +226,11 @@ async fn fill(
     let (op, sync) = (fetcher.op(), delivery.destination.sync);
     let part = fetch::narrowed(fetcher, &record, Some(subset)).await;
     let mut reuse = Reuse::plan(op, staging, &part, delivery).await;
-    let saved = Space { bytes: reuse.extents.saved_bytes(), inodes: 0 };
-    let reservation = reserve_disk(fetcher, subset, Some(record.clone()), directory, saved).await;
+    let reservation =
+        reserve_disk(fetcher, subset, Some(record.clone()), directory, reuse.spared()).await;
     let shares_disk = reservation.is_some();
-    let has_consumed_base = reuse.consume(fetcher, staging, &record, subset, shares_disk).await?;
+    let has_consumed_base = delivery.consume_base
+        && reuse.consume(fetcher, staging, &record, subset, shares_disk).await?;
     let files = TreeWriter::new(staging.root(), directory, &part.manifest, op.runtime(), sync);
     let files =
         Arc::new(files.with_reservation(reservation).with_final_modes(!staging.keeps_modes()));

@@ -6,6 +6,8 @@ use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 
+use tokio_util::sync::DropGuard;
+
 use super::layout::TreeNote;
 use super::sharing::file_ids;
 use super::staging::{self, MissingFile, StagedTree};
@@ -53,7 +55,7 @@ impl SharedTrees {
         Ok(())
     }
 
-    async fn on_disk<T: Send + 'static>(
+    pub(super) async fn on_disk<T: Send + 'static>(
         self: &Arc<Self>,
         work: impl FnOnce(&Self) -> T + Send + 'static,
     ) -> T {
@@ -104,7 +106,8 @@ impl SharedTrees {
         let staged = self.stage(op, manifest).await?;
         let tree = staged.clone();
         let missing = Arc::new(op.disk().run(move || tree.missing_files()).await);
-        let record = self.fetch(&fetcher, record, subset, &staged, &missing).await?;
+        let (record, _base_claims) =
+            self.fetch(&fetcher, record, subset, &staged, &missing).await?;
 
         let mut note = self.catalog.update(id, |entry| entry.note.clone()).unwrap_or_default();
         note.add(spec.clone());
@@ -150,7 +153,7 @@ impl SharedTrees {
         op.disk().run(unlink).await
     }
 
-    /// Returns the record that served.
+    /// Returns the record that served, and the claims on its bases.
     async fn fetch(
         self: &Arc<Self>,
         fetcher: &Arc<Fetcher>,
@@ -158,30 +161,27 @@ impl SharedTrees {
         subset: Subset,
         staged: &Arc<StagedTree>,
         missing: &Arc<Vec<MissingFile>>,
-    ) -> Result<Arc<Record>> {
+    ) -> Result<(Arc<Record>, Vec<DropGuard>)> {
         if missing.is_empty() {
-            return Ok(record);
+            return Ok((record, Vec::new()));
         }
-        let (op, files) = (fetcher.op(), missing.clone());
-        let part = fetch::narrowed(fetcher, &record, Some(&subset)).await;
+        let (op, part) = (fetcher.op(), fetch::narrowed(fetcher, &record, Some(&subset)).await);
+        // What this tree needs of the cache is evicted last.
         let wanted = part.clone();
-        let candidates = self.on_disk(move |trees| trees.candidates(&wanted, &files)).await?;
-        if let Some(bases) = candidates.consuming() {
-            // A tree is not given up for a build whose other bytes the store cannot give.
-            let plans: Vec<_> = bases.iter().map(|base| base.plan.clone()).collect();
-            fetch::subset_fetch_bytes(fetcher, &record, &subset, &plans).await?;
-        }
-        let (tree, files, wanted) = (staged.clone(), missing.clone(), part.clone());
-        let prepare = move |trees: &Self| {
-            // What this tree needs of the cache is evicted last.
-            wanted.recipe.streams.iter().for_each(|stream| trees.cache.touch(stream.id));
-            let Reuse { bases, extents, room, consumed } = trees.reuse(candidates, &files)?;
+        self.on_disk(move |trees| {
+            wanted.recipe.streams.iter().for_each(|it| trees.cache.touch(it.id))
+        })
+        .await;
+        let Reuse { bases, extents, room, consumed, claims } =
+            self.choose_reuse(fetcher, &record, &subset, &part, missing).await?;
+        let (tree, manifest) = (staged.clone(), part.manifest.clone());
+        let begin = move |trees: &Self| {
             let writer =
-                TreeWriter::new(tree.clone(), &tree.files, &wanted.manifest, &trees.runtime, true);
+                TreeWriter::new(tree.clone(), &tree.files, &manifest, &trees.runtime, true);
             let writer = Arc::new(writer.with_reservation(room));
             Ok::<_, Error>((extents.apply(&bases, &writer)?, writer, bases, consumed))
         };
-        let (in_place, writer, bases, _consumed) = self.on_disk(prepare).await?;
+        let (in_place, writer, bases, _consumed) = self.on_disk(begin).await?;
         let spans = missing
             .iter()
             .flat_map(|file| (0..span_count(file.id.size) as u32).map(|span| (file.number, span)));
@@ -193,7 +193,7 @@ impl SharedTrees {
             ..FetchJob::default()
         };
         let record = fetch::fetch(fetcher, record, &job).await?;
-        op.disk().run(move || writer.finish()).await.map(|()| record)
+        op.disk().run(move || writer.finish()).await.map(|()| (record, claims))
     }
 
     /// Puts a sealed tree in place, and a damaged one, which cannot be mounted, out of the way.

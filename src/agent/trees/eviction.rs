@@ -7,7 +7,7 @@ use std::fs;
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use super::catalog::TreeEntry;
 use super::sharing::file_ids;
@@ -21,6 +21,8 @@ use crate::text::size;
 const ABANDON_AFTER: Duration = Duration::from_secs(600);
 /// So that a pod which came and went between two upkeeps still counts after a restart.
 const RECENT_USE: Duration = Duration::from_secs(10);
+/// After this, the kubelet's next call finds any room that is still to come.
+const FREED_WITHIN: Duration = Duration::from_secs(2);
 
 impl SharedTrees {
     /// To be called every few seconds.
@@ -54,7 +56,8 @@ impl SharedTrees {
         Volume::of(&self.layout.trees).at("measure the free space in", &self.layout.trees)
     }
 
-    /// Makes room for a tree's new files, or fails without evicting anything.
+    /// Makes room for a tree's new files, or fails without evicting anything in vain, as far as that
+    /// can be foreseen.
     ///
     /// A tree that is needed may take a fifth of the floor. Other files often keep a node's disk near
     /// the floor, and that must not stop every mount; but the default of 20 % has to stay above the
@@ -91,8 +94,26 @@ impl SharedTrees {
                     self.evict(id, "space")?;
                 }
             }
+            if self.extents.can_clone {
+                self.await_room(needed, leeway + frames)?;
+            }
         }
         Ok(self.cache.reserve(&self.layout.staging, needed))
+    }
+
+    /// Evicting a tree frees none of the blocks that it shares with another, which shows only
+    /// afterwards. Filesystems with clones also take a moment to count what is freed.
+    fn await_room(&self, needed: Space, allowance: Space) -> Result<()> {
+        let started = Instant::now();
+        loop {
+            let lacking = self.cache.shortfall(needed) - allowance;
+            if lacking.is_empty() {
+                return Ok(());
+            } else if started.elapsed() > FREED_WITHIN {
+                return Err(no_room(needed, lacking));
+            }
+            std::thread::sleep(FREED_WITHIN / 40);
+        }
     }
 
     /// The least recently used first. The mount table also knows of mounts that we have no hold for.

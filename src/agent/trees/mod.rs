@@ -2,6 +2,7 @@
 //!
 //! docs/internals/node-agent.md has the layout and the reasons.
 
+mod base_claims;
 mod build;
 mod catalog;
 mod eviction;
@@ -28,6 +29,7 @@ pub use self::layout::private_folder;
 pub use self::metrics::TreeMetrics;
 pub use self::mount::{is_mounted, unmount};
 
+use self::base_claims::BaseClaims;
 use self::catalog::{Catalog, TreeEntry, TreeJob};
 use self::layout::TreeLayout;
 use self::mount::ReadOnlyView;
@@ -75,6 +77,7 @@ pub struct SharedTrees {
     metrics: TreeMetrics,
     catalog: Catalog,
     file_locks: FileLocks,
+    base_claims: BaseClaims,
     /// Held while a tree's folder is put in place or taken away.
     renaming: Mutex<()>,
     /// Shared while files of stored trees are linked into a new one.
@@ -125,6 +128,7 @@ impl SharedTrees {
             metrics,
             catalog,
             file_locks: FileLocks::default(),
+            base_claims: BaseClaims::default(),
             renaming: Mutex::default(),
             linking: RwLock::default(),
             noting: Mutex::default(),

@@ -4,19 +4,22 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use tokio_util::sync::DropGuard;
+
+use super::layout::FILES;
 use super::staging::{self, MissingFile};
 use super::{SharedTrees, TreeId, mount};
 use crate::diff;
 use crate::disk::Space;
 use crate::error::Result;
-use crate::fetch::{Base, ExtentPlan};
+use crate::fetch::{self, Base, ExtentPlan, Fetcher, Subset};
 use crate::format::record::Record;
 use crate::node::cache::Reservation;
 use crate::node::destination::Published;
 use crate::runtime::ThreadPool;
 
 /// The stored trees that a build could use.
-pub struct Candidates {
+struct Candidates {
     /// The one that shares the most streams. It may be damaged or evicted while it is read, since a
     /// fetch checks all that it takes from a base.
     best: Option<(TreeId, Base)>,
@@ -36,6 +39,8 @@ pub struct Reuse {
     pub extents: ExtentPlan,
     pub room: Option<Reservation>,
     pub consumed: Option<ConsumedTree>,
+    /// To be kept until the new tree is stored.
+    pub claims: Vec<DropGuard>,
 }
 
 /// Removed when it is dropped.
@@ -48,20 +53,39 @@ impl Drop for ConsumedTree {
     }
 }
 
-impl Candidates {
-    /// The bases of a build that would consume a tree.
-    pub fn consuming(&self) -> Option<&[Base]> {
-        self.consumption.as_ref().map(|it| &it.bases[..])
+impl SharedTrees {
+    /// Chooses the bases for the `missing` files of `part`, which is `subset` of `record`.
+    pub(super) async fn choose_reuse(
+        self: &Arc<Self>,
+        fetcher: &Fetcher,
+        record: &Arc<Record>,
+        subset: &Subset,
+        part: &Arc<Record>,
+        missing: &Arc<Vec<MissingFile>>,
+    ) -> Result<Reuse> {
+        loop {
+            self.base_claims.await_edits(part).await;
+            let (wanted, files) = (part.clone(), missing.clone());
+            let mut candidates =
+                self.on_disk(move |trees| trees.candidates(&wanted, &files)).await?;
+            if let Some(Consumption { bases, .. }) = &candidates.consumption {
+                // A tree is not given up for a build whose other bytes the store may not give.
+                let plans: Vec<_> = bases.iter().map(|base| base.plan.clone()).collect();
+                if fetch::subset_fetch_bytes(fetcher, record, subset, &plans).await.is_err() {
+                    candidates.consumption = None;
+                }
+            }
+            let files = missing.clone();
+            if let Some(reuse) = self.on_disk(move |trees| trees.reuse(candidates, &files)).await? {
+                return Ok(reuse);
+            }
+        }
     }
 }
 
 /// Every call here blocks.
 impl SharedTrees {
-    pub(super) fn candidates(
-        &self,
-        wanted: &Record,
-        missing: &[MissingFile],
-    ) -> Result<Candidates> {
+    fn candidates(&self, wanted: &Record, missing: &[MissingFile]) -> Result<Candidates> {
         let base = |(id, tree): (TreeId, Published)| {
             (id, Base { plan: Arc::new(diff::plan(&tree.record, wanted)), tree })
         };
@@ -103,30 +127,46 @@ impl SharedTrees {
         sharing.max_by_key(|(shared, ..)| *shared).map(|(_, id, tree)| (id, tree))
     }
 
-    /// Makes room for the `missing` files, and takes the tree to consume if it is still idle.
-    pub(super) fn reuse(&self, candidates: Candidates, missing: &[MissingFile]) -> Result<Reuse> {
+    /// Makes room for the `missing` files, and takes the tree to consume if it is still idle. `None`
+    /// if the best base has gone since it was chosen.
+    fn reuse(&self, candidates: Candidates, missing: &[MissingFile]) -> Result<Option<Reuse>> {
         let needed: Space = missing.iter().map(|file| Space::of_file(file.id.size)).sum();
         let less = |plan: &ExtentPlan| needed - Space { bytes: plan.saved_bytes(), inodes: 0 };
         let (best_id, best) = candidates.best.unzip();
+        let is_stored = |id| self.catalog.update(id, |entry| entry.note.is_some());
+        let to_read = |id| self.base_claims.to_read(id).filter(|_| is_stored(id));
+
         if let Some(Consumption { id, mut bases, edits }) = candidates.consumption
+            && let Some(idle) = bases.last_mut()
+            && let Some(claim) = self.base_claims.to_consume(id, &idle.tree.record)
             && let Ok(room) = self.reserve(less(&edits), best_id, Some(id))
             && let Some(consumed) = self.consume(id)?
         {
-            let last = bases.len() - 1;
-            bases[last].tree.dir = consumed.0.join(super::layout::FILES);
-            return Ok(Reuse { bases, extents: edits, room, consumed: Some(consumed) });
+            idle.tree.dir = consumed.0.join(FILES);
+            let claims = [claim].into_iter().chain(best_id.and_then(to_read)).collect();
+            return Ok(Some(Reuse {
+                bases,
+                extents: edits,
+                room,
+                consumed: Some(consumed),
+                claims,
+            }));
         }
-        let bases = Vec::from_iter(best);
-        let clones =
+        let Some(claims) = best_id.into_iter().map(to_read).collect() else { return Ok(None) };
+        let mut bases = Vec::from_iter(best);
+        let mut extents =
             ExtentPlan::clones(&bases, missing.iter().map(|file| file.number), self.extents);
-        if clones.saved_bytes() > 0
-            && let Ok(room) = self.reserve(less(&clones), None, best_id)
-        {
-            return Ok(Reuse { bases, extents: clones, room, consumed: None });
-        }
-        let room = self.reserve(needed, best_id, None)?;
-        let bases = bases.into_iter().filter(|base| base.tree.dir.exists()).collect();
-        Ok(Reuse { bases, extents: ExtentPlan::default(), room, consumed: None })
+        let beside_clones =
+            (extents.saved_bytes() > 0).then(|| self.reserve(less(&extents), None, best_id));
+        let room = match beside_clones {
+            Some(Ok(room)) => room,
+            _ => {
+                extents = ExtentPlan::default();
+                self.reserve(needed, best_id, None)?
+            }
+        };
+        bases.retain(|base| base.tree.dir.exists());
+        Ok(Some(Reuse { bases, extents, room, consumed: None, claims }))
     }
 
     /// `None` if the tree has been taken into use, or evicted, since it was found idle.

@@ -55,7 +55,7 @@ impl Consumable {
     }
 
     /// Returns where in `staging` the tree is now. The inner error says why it has stayed.
-    pub(super) fn take(self, staging: &Path, sync: bool) -> Result<Result<PathBuf>> {
+    pub(super) fn take(self, staging: &Path) -> Result<Result<PathBuf>> {
         let (dir, taken) = (&self.paths.dest, staging.join("base"));
         if let Some(mount) = any_mount_of(dir) {
             let cause = format!("the mount at {} depends on it", escaped(mount.display()));
@@ -69,9 +69,7 @@ impl Consumable {
             let _ = fs::remove_file(self.paths.sidecar(which));
         }
         // Or a power cut could bring the name back with edited files under it.
-        if sync {
-            sync_folder(&self.paths.parent, staging)?;
-        }
+        sync_folder(&self.paths.parent, staging)?;
         Ok(Ok(taken))
     }
 }

@@ -40,19 +40,22 @@ pub fn any_mount_of(folder: &Path) -> Option<PathBuf> {
     let (mounts, folder) = (parse(&fs::read(TABLE).ok()?), as_listed(&folder.canonicalize().ok()?));
     let is_layer =
         |option: &String| option.split(':').any(|layer| Path::new(layer).starts_with(&folder));
-    let involves = |mount: &&MountInfo| {
-        mount.mount_point.starts_with(&folder)
-            || mount.super_options.values().flatten().any(is_layer)
-    };
-    if let Some(mount) = mounts.iter().find(involves) {
-        return Some(mount.mount_point.clone());
+    let is_overlay = |mount: &&MountInfo| mount.super_options.values().flatten().any(is_layer);
+    if let Some(inside) = mounts.iter().find(|it| it.mount_point.starts_with(&folder)) {
+        return Some(inside.mount_point.clone());
     }
     let (source, mut seen) = (Source::of(&folder, &mounts)?, HashSet::new());
     let processes = fs::read_dir("/proc").ok()?.flatten().map(|entry| entry.path());
     // Another user's process shows its table, but not which namespace that is.
     let mut distinct =
         processes.filter(|it| fs::read_link(it.join("ns/mnt")).map_or(true, |it| seen.insert(it)));
-    distinct.find_map(|it| source.mounted_in(&parse(&fs::read(it.join("mountinfo")).ok()?)))
+    let depends = |mounts: Vec<MountInfo>| {
+        source
+            .mounted_in(&mounts)
+            .or_else(|| Some(mounts.iter().find(is_overlay)?.mount_point.clone()))
+    };
+    depends(mounts)
+        .or_else(|| distinct.find_map(|it| depends(parse(&fs::read(it.join("mountinfo")).ok()?))))
 }
 
 /// A folder as mount tables name it: a device, and a path from the top of its filesystem.

@@ -143,8 +143,7 @@ impl Staging {
     /// Moves the base here, to be removed with this folder, and returns its new path. The inner
     /// error says why it has stayed where it was.
     pub async fn take_base(&self, base: Consumable) -> Result<Result<PathBuf>> {
-        let sync = self.tree.sync;
-        self.on_disk(move |staging| base.take(staging, sync)).await
+        self.on_disk(move |staging| base.take(staging)).await
     }
 
     /// Says how much space was lacking, if that is why writing the tree failed.

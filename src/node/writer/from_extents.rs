@@ -3,20 +3,31 @@
 use std::fs::File;
 use std::io;
 use std::path::Path;
+use std::sync::Arc;
 
-use rustix::fs::{CWD, renameat};
+use rustix::fs::{CWD, OFlags, fchmod, openat, renameat};
 
+use super::staged_file::StagedFile;
 use super::{TreeWriter, reserve};
 use crate::error::Result;
 
 impl TreeWriter {
+    /// Such a file draws nothing from the reservation, which leaves its blocks out.
+    fn open_existing(&self, number: u32) -> io::Result<Arc<StagedFile>> {
+        self.states[number as usize].lock().exists = true;
+        self.open(number, true)
+    }
+
     /// Creates a file and lets `clone` share blocks into it, which says whether it did.
     pub fn create_from_clones(&self, number: u32, clone: impl FnOnce(&File) -> bool) -> Result<()> {
         let entry = self.manifest.file(number as usize);
         let create = || {
-            let file = self.open(number, true)?;
+            let (flags, mode) =
+                (OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC, self.staged_mode(entry.path));
+            let empty = self.with_room(0, || Ok(openat(&self.root, entry.path, flags, mode)?))?;
             // Whatever the umask, we must be able to open it again.
-            rustix::fs::fchmod(&**file, self.staged_mode(entry.path))?;
+            fchmod(empty, mode)?;
+            let file = self.open_existing(number)?;
             match clone(&file) {
                 true => file.set_len(entry.size),
                 false => self.with_room(entry.size, || reserve(&file, entry.size)),
@@ -32,9 +43,8 @@ impl TreeWriter {
         if renameat(CWD, old, &self.root, entry.path).is_err() {
             return Ok(false);
         }
-        self.states[number as usize].lock().exists = true;
         let adopt = || {
-            let file = self.open(number, true)?;
+            let file = self.open_existing(number)?;
             edit(&file);
             file.set_len(entry.size)?;
             io::Result::Ok(true)

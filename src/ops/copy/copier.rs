@@ -35,8 +35,12 @@ pub struct Job {
 
 pub enum Work {
     Everything,
-    /// The target has the artifact and its signatures, and lacks only these refs.
-    Refs(Vec<RefName>),
+    /// The target has the artifact and its signatures, and lacks only these refs, unless the others
+    /// turn out to be out of order.
+    Refs {
+        unsettled: Vec<RefName>,
+        moved: SystemTime,
+    },
     /// Unless its refs turn out to be out of order.
     Nothing {
         logical_bytes: u64,
@@ -59,7 +63,7 @@ impl Copier<'_> {
             let recency = Recency::of(&record.manifest, found.moved);
             let work = match unsettled.is_empty() {
                 true => Work::Nothing { logical_bytes: record.manifest.logical_bytes(), moved },
-                false => Work::Refs(unsettled),
+                false => Work::Refs { unsettled, moved },
             };
             let bundles = self.from.listed_bundles(digest, &source.signatures).await?;
             if self.trusts(digest, &bundles) {
@@ -79,7 +83,9 @@ impl Copier<'_> {
                 turn.end(Some(Stamp::At(moved)), &self.stamps).await;
                 return Ok(logical_bytes);
             }
-            Work::Refs(ref unsettled) => unsettled,
+            Work::Refs { ref unsettled, moved } if turn.is_in_order(moved, &self.stamps).await => {
+                unsettled
+            }
             _ => &job.found.refs,
         };
         let written = self.write(job.digest, refs, &turn).await;

@@ -1,7 +1,9 @@
 //! Variants that are built from the blocks of other trees.
 
+use tonic::Code;
+
 use super::kubelet::Publish;
-use super::node::{MIB, Node, inode, on_node, publish, publish_within, unpublish};
+use super::node::{MIB, Node, inode, on_node, publish, publish_within, refusal, unpublish};
 use crate::support::{DEADLINE, Disk, Request, random, wait_until};
 
 /// Pushes `a`, `b` and `c`, each the one before behind a longer header, and starts the agent.
@@ -103,5 +105,41 @@ fn a_kill_in_the_middle_of_an_edit_leaves_neither_tree() {
         node.start();
         assert_eq!(node.held(), Vec::<String>::new());
         ["a", "b"].into_iter().for_each(|name| mount(node, name));
+    });
+}
+
+#[test]
+#[ignore = "needs root and mkfs"]
+fn two_variants_at_once_do_not_take_each_other_s_base() {
+    on_node(|node| {
+        node.flags += " --cache-max 1MB";
+        start_with_variants(node, "ext4");
+        mount(node, "a");
+        unpublish("a");
+        node.proxy.reset();
+        std::thread::scope(|scope| {
+            for name in ["b", "c"] {
+                scope.spawn(move || publish(Publish::new(name, &format!("prod/{name}"))));
+            }
+        });
+        ["b", "c"].into_iter().for_each(|name| node.assert_has(name, name));
+        assert!(node.proxy.bytes_down(Request::is_pack_read) < 2 * MIB as u64);
+    });
+}
+
+#[test]
+#[ignore = "needs root and mkfs"]
+fn evicting_clones_of_a_tree_in_use_is_not_taken_for_room() {
+    on_node(|node| {
+        node.flags = "--cache-min-free 50MB --cache-max 1MB".into();
+        start_with_variants(node, "xfs");
+        ["a", "b", "c"].into_iter().for_each(|name| mount(node, name));
+        ["b", "c"].into_iter().for_each(unpublish);
+        node.push("other", 7, 30 * MIB);
+        let filler = std::fs::File::create(node.path("state/filler")).unwrap();
+        let len = node.metric("free_bytes") - 56_000_000;
+        rustix::fs::fallocate(&filler, rustix::fs::FallocateFlags::empty(), 0, len).unwrap();
+        refusal(Code::ResourceExhausted, Publish::new("other", "prod/other"));
+        node.assert_has("a", "a");
     });
 }

@@ -129,6 +129,17 @@ fn an_unchanged_ref_is_written_only_to_keep_the_newest_build_the_newest() {
 }
 
 #[test]
+fn a_new_alias_does_not_leave_its_artifact_s_other_refs_behind_an_older_build() {
+    let sandbox = Sandbox::new();
+    let [_, new] = ["prod/old", "prod/new"].map(|name| push_build(&sandbox, name, ""));
+    sandbox.run("copy --to mirror prod/new").ok();
+    sandbox.run("tag prod/new alias").ok();
+    sandbox.run("copy --to mirror *").ok();
+    let line = "prepare --store mirror --plan-only --prefer newest --request profile.json prod/*";
+    assert_eq!(sandbox.run(line).ok().json()["selection"]["manifest"], json!(new));
+}
+
+#[test]
 fn artifacts_are_sent_at_once_and_what_they_share_is_sent_once() {
     let (sandbox, s3) = (Sandbox::new(), S3::start());
     let proxy = Proxy::to(s3.address());

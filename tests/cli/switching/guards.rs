@@ -69,12 +69,17 @@ fn a_file_that_is_linked_open_or_outside_the_tree_is_copied_and_not_edited() {
                 keep();
                 let switched = assert_consumed(sandbox, sandbox.run(CONSUME));
                 assert!(switched.stat("read_bytes") < MIB as u64);
+                assert_eq!(sandbox.metadata("disk/new/graphs/model.bin").gid(), 0);
                 fs::remove_dir_all(sandbox.path("disk/new")).unwrap();
             };
             switch_after(&mut || {
                 fs::hard_link(sandbox.path(MODEL), sandbox.path("disk/link")).unwrap()
             });
             assert!(sandbox.read("disk/link") == model);
+
+            switch_after(&mut || {
+                std::os::unix::fs::chown(sandbox.path(MODEL), None, Some(77)).unwrap()
+            });
 
             let (mut open, mut seen) = (None, Vec::new());
             switch_after(&mut || open = Some(fs::File::open(sandbox.path(MODEL)).unwrap()));
@@ -114,13 +119,15 @@ fn a_base_that_is_mounted_or_on_another_filesystem_stays() {
         }
 
         // As in a container. It ends when its input does.
-        let mut pod = Command::new("unshare");
-        pod.args(["--mount", "sh", "-c", "mount --bind disk/old pod && echo && exec cat"]);
-        let pod = pod.current_dir(sandbox.root()).stdin(Stdio::piped()).stdout(Stdio::piped());
-        let mut pod = pod.spawn().unwrap();
-        pod.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
-        assert_base_stays(sandbox, "the mount at");
-        pod.wait().unwrap();
+        for how in ["--bind disk/old", &format!("-t overlay -o {layers} none")] {
+            let mut pod = Command::new("unshare");
+            pod.args(["--mount", "sh", "-c", &format!("mount {how} pod && echo && exec cat")]);
+            let pod = pod.current_dir(sandbox.root()).stdin(Stdio::piped()).stdout(Stdio::piped());
+            let mut pod = pod.spawn().unwrap();
+            pod.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+            assert_base_stays(sandbox, "the mount at");
+            pod.wait().unwrap();
+        }
 
         let elsewhere = sandbox.run("pull --json --base-dir disk/old --consume-base b new").ok();
         assert_eq!(elsewhere.says("not consuming").json()["base_consumed"], false);
