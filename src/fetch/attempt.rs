@@ -15,8 +15,8 @@ use tokio_util::task::TaskTracker;
 use super::base::Base;
 use super::frame_writer::{Arrival, FrameWriter, Scrutiny};
 use super::read_plan::{
-    FrameUse, LocalPiece, Piece, ReadPlan, assign_to_frames, need_a_full_pack, read_through,
-    uses_in_pack,
+    FrameUse, LocalPiece, LocalSource, Piece, ReadPlan, assign_to_frames, need_a_full_pack,
+    read_through, uses_in_pack,
 };
 use super::{FetchJob, Fetcher};
 use crate::digest::StreamId;
@@ -24,7 +24,7 @@ use crate::error::{Error, Kind, Result};
 use crate::format::codec::MAX_FRAME_BYTES;
 use crate::format::pack::{PackId, PackRef, PackedFrame};
 use crate::format::record::Record;
-use crate::runtime::{Limits, Task};
+use crate::runtime::{Limits, Task, ThreadPool};
 use crate::store::coalesce;
 
 /// Enough work for one CPU job to repay queueing it, and little enough to cancel promptly.
@@ -48,7 +48,7 @@ pub struct FetchAttempt {
     damage: Mutex<Option<Error>>,
     /// Once this is set, no further job touches the output.
     is_stopped: AtomicBool,
-    /// The jobs on the CPU pool, queued or running.
+    /// The jobs on the pools, queued or running.
     jobs: TaskTracker,
 }
 
@@ -157,8 +157,20 @@ impl FetchAttempt {
         T: Default + Send + 'static,
         F: FnOnce(&Self) -> Result<T, Failure> + Send + 'static,
     {
+        self.on_pool(self.fetcher.op().cpu(), work)
+    }
+
+    fn on_pool<T, F>(
+        self: &Arc<Self>,
+        pool: &ThreadPool,
+        work: F,
+    ) -> impl Future<Output = Result<T, Failure>> + use<T, F>
+    where
+        T: Default + Send + 'static,
+        F: FnOnce(&Self) -> Result<T, Failure> + Send + 'static,
+    {
         let (attempt, unfinished) = (self.clone(), self.jobs.token());
-        self.fetcher.op().cpu().run(move || {
+        pool.run(move || {
             let _unfinished = unfinished;
             if attempt.is_stopped.load(SeqCst) { Ok(T::default()) } else { work(&attempt) }
         })
@@ -175,9 +187,15 @@ impl FetchAttempt {
             let job = std::iter::from_fn(|| pieces.next_if(&mut fits)).take(LOCAL_PIECES_PER_JOB);
             Some(job.collect::<Vec<_>>()).filter(|job| !job.is_empty())
         });
+        let op = self.fetcher.op();
         stream::iter(jobs)
-            .map(|job| self.on_cpu(move |attempt| Ok(attempt.writer.write_local(&job)?)))
-            .buffer_unordered(2 * self.fetcher.op().limits().threads)
+            .map(|job| {
+                // Moved blocks are not in the page cache, so these jobs mostly wait for the disk.
+                let pool =
+                    if let LocalSource::InPlace = job[0].from { op.disk() } else { op.cpu() };
+                self.on_pool(pool, move |attempt| Ok(attempt.writer.write_local(&job)?))
+            })
+            .buffer_unordered(2 * op.limits().threads)
             .try_collect()
             .boxed()
             .await

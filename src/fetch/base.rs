@@ -5,7 +5,8 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use crate::diff::{FilePosition, RangePlan};
+use crate::diff::{self, FilePosition, RangePlan};
+use crate::format::record::Record;
 use crate::node::destination::Published;
 
 /// An older tree, and what it has of the artifact.
@@ -13,9 +14,20 @@ use crate::node::destination::Published;
 pub struct Base {
     pub tree: Published,
     pub plan: Arc<RangePlan>,
+    /// It has been taken away, and will be removed.
+    pub(super) is_consumed: bool,
 }
 
 impl Base {
+    pub fn of(tree: Published, wanted: &Record) -> Self {
+        Self { plan: Arc::new(diff::plan(&tree.record, wanted)), tree, is_consumed: false }
+    }
+
+    /// It has been taken away to `dir`.
+    pub fn consume_at(&mut self, dir: PathBuf) {
+        (self.tree.dir, self.is_consumed) = (dir, true);
+    }
+
     pub(super) fn path(&self, file: u32) -> PathBuf {
         self.tree.dir.join(self.tree.record.manifest.file(file as usize).path)
     }

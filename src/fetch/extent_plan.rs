@@ -10,6 +10,8 @@ use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
 use std::sync::Arc;
 
+use rustix::fs::{Advice, fadvise};
+
 use super::base::Base;
 use super::read_plan::{LocalSource, ReadPlan};
 use crate::diff::moves::{Move, SHORTEST_MOVE, block_moves, in_order, moved_bytes, shifts};
@@ -170,7 +172,13 @@ fn clone(base: &Base, moves: &[Move], writer: &TreeWriter, number: u32) -> Resul
     let mut made = 0;
     writer.create_from_clones(number, |new| {
         let clone = |it: &&Move| {
-            base.open(it.from.file).is_some_and(|old| extents::clone_range(&old, new, it).is_ok())
+            let Some(old) = base.open(it.from.file) else { return false };
+            let is_cloned = extents::clone_range(&old, new, it).is_ok();
+            if is_cloned && base.is_consumed {
+                // Or the same bytes would fill the page cache twice, once for each file.
+                let _ = fadvise(&old, it.from.offset, it.len.try_into().ok(), Advice::DontNeed);
+            }
+            is_cloned
         };
         made = moves.iter().take_while(clone).count();
         made > 0

@@ -6,11 +6,12 @@
 use super::read_plan::Piece;
 use crate::diff::FilePosition;
 use crate::error::{Error, Result};
-use crate::format::codec::{MAX_FRAME_BYTES, decode_frame};
+use crate::format::codec::{DecodedFrame, MAX_FRAME_BYTES, with_decoded};
 use crate::format::pack::Frame;
 
 pub const BLOCK_BYTES: u64 = 256 << 10;
-pub const BUFFER_BYTES: usize = BLOCK_BYTES as usize + MAX_FRAME_BYTES;
+pub const BUFFER_BYTES: usize = BLOCK_BYTES as usize;
+const _: () = assert!(MAX_FRAME_BYTES <= BUFFER_BYTES, "any piece of a frame has to fit");
 
 type Write<'a> = &'a dyn Fn(FilePosition, &[u8]) -> Result<()>;
 
@@ -46,40 +47,43 @@ impl<'a> Joiner<'a> {
 
     /// Writes the frame's pieces, now or by [`Self::flush`].
     pub fn put(&mut self, frame: &Frame, stored: &[u8], pieces: &[Piece]) -> Result<Decoded> {
-        let place_of_whole = match pieces {
-            [only] if only.len == frame.len => Some(only.to),
-            _ => None,
-        };
-        if place_of_whole != Some(self.to.ahead(self.held as u64)) {
+        let written = with_decoded(stored, frame.len as usize, |content| match pieces {
+            [only] if only.len == frame.len => self.append(content, only),
+            _ => {
+                self.flush()?;
+                pieces.iter().try_for_each(|piece| {
+                    let room = &mut self.buffer[..piece.len as usize];
+                    content.copy_to((piece.offset - frame.offset) as usize, room);
+                    (self.output)(piece.to, room)
+                })
+            }
+        });
+        written.map_or_else(|error| Ok(Decoded::Damaged(error)), |it| it.map(|()| Decoded::Whole))
+    }
+
+    fn append(&mut self, content: &DecodedFrame, whole: &Piece) -> Result<()> {
+        if whole.to != self.to.ahead(self.held as u64) {
             self.flush()?;
-            self.to = place_of_whole.unwrap_or(self.to);
+            self.to = whole.to;
         }
-        let content = &mut self.buffer[self.held..][..frame.len as usize];
-        if let Err(error) = decode_frame(stored, content) {
-            return Ok(Decoded::Damaged(error));
+        let mut done = 0;
+        while done < whole.len as usize {
+            let in_block =
+                (BLOCK_BYTES - (self.to.offset + self.held as u64) % BLOCK_BYTES) as usize;
+            let len = in_block.min(whole.len as usize - done);
+            content.copy_to(done, &mut self.buffer[self.held..][..len]);
+            (done, self.held) = (done + len, self.held + len);
+            if len == in_block {
+                self.flush()?;
+            }
         }
-        if place_of_whole.is_some() {
-            self.held += content.len();
-            let beyond_block = (self.to.offset + self.held as u64) % BLOCK_BYTES;
-            self.write(self.held.saturating_sub(beyond_block as usize))?;
-            return Ok(Decoded::Whole);
-        }
-        for piece in pieces {
-            let start = (piece.offset - frame.offset) as usize;
-            (self.output)(piece.to, &content[start..][..piece.len as usize])?;
-        }
-        Ok(Decoded::Whole)
+        Ok(())
     }
 
     pub fn flush(&mut self) -> Result<()> {
-        self.write(self.held)
-    }
-
-    fn write(&mut self, len: usize) -> Result<()> {
-        if len > 0 {
-            (self.output)(self.to, &self.buffer[..len])?;
-            self.buffer.copy_within(len..self.held, 0);
-            (self.held, self.to) = (self.held - len, self.to.ahead(len as u64));
+        if self.held > 0 {
+            (self.output)(self.to, &self.buffer[..self.held])?;
+            (self.to, self.held) = (self.to.ahead(self.held as u64), 0);
         }
         Ok(())
     }

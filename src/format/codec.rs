@@ -61,15 +61,61 @@ pub fn encode_frame(content: &[u8]) -> Vec<u8> {
 
 /// Decodes a frame of untrusted bytes into `content`, whose length it must have.
 pub fn decode_frame(stored: &[u8], content: &mut [u8]) -> Result<()> {
-    match stored.split_first() {
-        Some((&RAW, rest)) if rest.len() == content.len() => {
-            content.copy_from_slice(rest);
-            Ok(())
+    with_decoded(stored, content.len(), |frame| frame.copy_to(0, content))
+}
+
+/// The same for a frame of `len` bytes that are wanted in several places. `take` must not decode.
+pub fn with_decoded<T>(
+    stored: &[u8],
+    len: usize,
+    take: impl FnOnce(&DecodedFrame) -> T,
+) -> Result<T> {
+    DECODER.with_borrow_mut(|decoder| Ok(take(&decoder.frame(stored, len)?)))
+}
+
+/// A frame whose planes are not joined yet, so that this can put each byte straight into its place.
+#[derive(Default)]
+pub struct DecodedFrame<'a> {
+    /// The bytes before the first word: all, unless the frame has planes.
+    lead: &'a [u8],
+    planes: [&'a [u8]; WIDEST_WORD],
+    width: usize,
+    rotation: u32,
+    tail: &'a [u8],
+}
+
+impl DecodedFrame<'_> {
+    /// Fills `room` with the content from `offset` on.
+    pub fn copy_to(&self, mut offset: usize, mut room: &mut [u8]) {
+        let (width, words_end) = (self.width, self.lead.len() + self.planes[0].len() * self.width);
+        let copy = |from: &[u8], room: &mut [u8]| {
+            let len = from.len().min(room.len());
+            room[..len].copy_from_slice(&from[..len]);
+            len
+        };
+        while !room.is_empty() {
+            assert!(offset < words_end + self.tail.len(), "the frame is shorter than that");
+            let filled = match offset.checked_sub(self.lead.len()) {
+                None => copy(&self.lead[offset..], room),
+                Some(_) if offset >= words_end => copy(&self.tail[offset - words_end..], room),
+                Some(at) if at % width == 0 && room.len() >= width => {
+                    let len = (words_end - offset).min(room.len() - room.len() % width);
+                    self.join(at / width, &mut room[..len]);
+                    len
+                }
+                Some(at) => {
+                    let mut word = [0; WIDEST_WORD];
+                    self.join(at / width, &mut word[..width]);
+                    copy(&word[at % width..width], room)
+                }
+            };
+            (offset, room) = (offset + filled, &mut room[filled..]);
         }
-        Some((&ZSTD, rest)) => decompress_plain(rest, content),
-        Some((&PLANES, rest)) => DECODER.with_borrow_mut(|decoder| decoder.planes(rest, content)),
-        Some((&codec, _)) if codec != RAW => Err(Error::too_new(format!("frame codec {codec}"))),
-        _ => Err(malformed("frame")),
+    }
+
+    fn join(&self, first_word: usize, words: &mut [u8]) {
+        let from_there = self.planes.map(|plane| plane.get(first_word..).unwrap_or_default());
+        planes::join(&from_there[..self.width], self.rotation, words);
     }
 }
 
@@ -164,22 +210,35 @@ impl Encoder {
 }
 
 impl Decoder {
-    fn planes(&mut self, stored: &[u8], content: &mut [u8]) -> Result<()> {
+    fn frame<'a>(&'a mut self, stored: &'a [u8], len: usize) -> Result<DecodedFrame<'a>> {
+        if self.planes.len() < len {
+            self.planes.resize(len, 0);
+        }
+        let lead = match stored.split_first() {
+            Some((&RAW, rest)) if rest.len() == len => rest,
+            Some((&ZSTD, rest)) => {
+                decompress(&mut self.zstd, rest, &mut self.planes[..len])?;
+                &self.planes[..len]
+            }
+            Some((&PLANES, rest)) => return self.planes(rest, len),
+            Some((&codec, _)) if codec != RAW => {
+                return Err(Error::too_new(format!("frame codec {codec}")));
+            }
+            _ => return Err(malformed("frame")),
+        };
+        Ok(DecodedFrame { lead, ..DecodedFrame::default() })
+    }
+
+    fn planes<'a>(&'a mut self, stored: &'a [u8], len: usize) -> Result<DecodedFrame<'a>> {
         let mut reader = Reader::new(stored, "frame");
         let [width, rotation, phase] = reader.array()?.map(usize::from);
         reader.ensure(matches!(width, 1 | 2 | 4 | 8) && rotation < 8 * width && phase < width)?;
-        reader.ensure(content.len() >= phase + width)?;
-        let (lead, rest) = content.split_at_mut(phase);
-        let count = rest.len() / width;
-        let (words, tail) = rest.split_at_mut(count * width);
-        lead.copy_from_slice(reader.bytes(lead.len())?);
-        tail.copy_from_slice(reader.bytes(tail.len())?);
+        reader.ensure(len >= phase + width)?;
+        let count = (len - phase) / width;
+        let (lead, tail) = (reader.bytes(phase)?, reader.bytes((len - phase) % width)?);
 
-        if self.planes.len() < words.len() {
-            self.planes.resize(words.len(), 0);
-        }
-        let mut decoded: [&[u8]; 8] = [&[]; 8];
-        for (plane, room) in decoded[..width].iter_mut().zip(self.planes.chunks_exact_mut(count)) {
+        let mut planes: [&[u8]; WIDEST_WORD] = Default::default();
+        for (plane, room) in planes[..width].iter_mut().zip(self.planes.chunks_exact_mut(count)) {
             *plane = match reader.array()? {
                 [PLANE_RAW] => reader.bytes(count)?,
                 [PLANE_ZSTD] => {
@@ -194,8 +253,8 @@ impl Decoder {
                 _ => return Err(malformed("frame")),
             };
         }
-        planes::join(&decoded[..width], rotation as u32, words);
-        reader.end()
+        reader.end()?;
+        Ok(DecodedFrame { lead, planes, width, rotation: rotation as u32, tail })
     }
 }
 
@@ -217,6 +276,20 @@ mod tests {
         let f32 = [2, 4, 8, 2, 7, 8, 0, 127, 128, 2, 0, 2, 0, 0, 0x00, 0xa0];
         assert_eq!(decoded(&f32).unwrap(), [7, 8, 0, 0, 0x80, 0x3f, 0, 0, 0x20, 0xc0]);
         assert_eq!(decoded(&[2, 1, 4, 0, 2, 0x92]).unwrap(), [0x91; 3]);
+    }
+
+    #[test]
+    fn any_part_of_a_frame_can_be_taken_alone() {
+        let f32 = [2, 4, 8, 2, 7, 8, 9, 0, 127, 128, 0, 1, 2, 0, 3, 4, 0, 0x05, 0xa6];
+        for (stored, whole) in
+            [(&f32[..], decoded::<11>(&f32).unwrap()), (b"\0hello world", *b"hello world")]
+        {
+            for (start, end) in (0..=11).flat_map(|end| (0..=end).map(move |start| (start, end))) {
+                let mut part = vec![0xff; end - start];
+                with_decoded(stored, 11, |frame| frame.copy_to(start, &mut part)).unwrap();
+                assert_eq!(part, whole[start..end]);
+            }
+        }
     }
 
     #[test]

@@ -49,7 +49,7 @@ word_kernels!(split4, join4, u32, 4, a 0, b 1, c 2, d 3);
 word_kernels!(split8, join8, u64, 8, a 0, b 1, c 2, d 3, e 4, f 5, g 6, h 7);
 
 /// Writes the planes of `words` one after another, the least significant first.
-#[multiversion(targets("x86_64+avx2"))]
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512vl", "x86_64+avx2"))]
 pub fn split(words: &[u8], width: usize, rotation: u32, planes: &mut [u8]) {
     match width {
         1 => split1(words, rotation, planes),
@@ -60,7 +60,7 @@ pub fn split(words: &[u8], width: usize, rotation: u32, planes: &mut [u8]) {
 }
 
 /// Undoes [`split`]. There are 1, 2, 4 or 8 planes, each with a byte for every word.
-#[multiversion(targets("x86_64+avx2"))]
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512vl", "x86_64+avx2"))]
 pub fn join(planes: &[&[u8]], rotation: u32, words: &mut [u8]) {
     match planes.len() {
         1 => join1(planes, rotation, words),

@@ -4,7 +4,6 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::deliver::DeliveryOptions;
-use crate::diff;
 use crate::disk::Space;
 use crate::error::{Error, Kind, Result};
 use crate::fetch::{self, Base, ExtentPlan, Fetcher, Subset};
@@ -30,9 +29,7 @@ pub async fn find(
                 .is_some_and(|named| old.dir.canonicalize().is_ok_and(|dir| dir == named.dir))
         };
         let old = old.filter(|old| !is_named(old));
-        let base =
-            |tree: Published| Base { plan: Arc::new(diff::plan(&tree.record, &record)), tree };
-        old.into_iter().chain(named).map(base).collect()
+        old.into_iter().chain(named).map(|tree| Base::of(tree, &record)).collect()
     };
     op.cpu().run(find).await
 }
@@ -115,7 +112,7 @@ impl Reuse {
         let base = self.bases.last_mut().expect("it is the one that was claimed");
         match staging.take_base(consumable).await? {
             Ok(dir) => {
-                base.tree.dir = dir;
+                base.consume_at(dir);
                 Ok(true)
             }
             Err(reason) => {

@@ -9,7 +9,6 @@ use tokio_util::sync::DropGuard;
 use super::layout::FILES;
 use super::staging::{self, MissingFile};
 use super::{SharedTrees, TreeId, mount};
-use crate::diff;
 use crate::disk::Space;
 use crate::error::Result;
 use crate::fetch::{self, Base, ExtentPlan, Fetcher, Subset};
@@ -86,9 +85,7 @@ impl SharedTrees {
 /// Every call here blocks.
 impl SharedTrees {
     fn candidates(&self, wanted: &Record, missing: &[MissingFile]) -> Result<Candidates> {
-        let base = |(id, tree): (TreeId, Published)| {
-            (id, Base { plan: Arc::new(diff::plan(&tree.record, wanted)), tree })
-        };
+        let base = |(id, tree)| (id, Base::of(tree, wanted));
         let may_edit = !self.extents.can_clone && ExtentPlan::may_help(wanted);
         let idle = if may_edit { self.idle_trees()? } else { Vec::new() };
         let best = self.most_alike(wanted, |_| true).map(base);
@@ -142,7 +139,7 @@ impl SharedTrees {
             && let Ok(room) = self.reserve(less(&edits), best_id, Some(id))
             && let Some(consumed) = self.consume(id)?
         {
-            idle.tree.dir = consumed.0.join(FILES);
+            idle.consume_at(consumed.0.join(FILES));
             let claims = [claim].into_iter().chain(best_id.and_then(to_read)).collect();
             return Ok(Some(Reuse {
                 bases,
