@@ -58,7 +58,7 @@ class Kernels:
 
 
 MOST_ENTRIES = Kernels(500)
-LARGE_MANIFEST = Kernels(82, name_noise=150)
+LARGE_MANIFEST = Kernels(79, name_noise=150)
 
 
 def read(path: str) -> bytes:

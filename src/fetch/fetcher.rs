@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
 
-use crate::digest::Digest;
+use crate::digest::{Digest, StreamId};
 use crate::error::Result;
 use crate::format::manifest::Manifest;
 use crate::format::record::Record;
@@ -179,7 +179,10 @@ impl Fetcher {
 
     pub async fn pin(&self, records: &[Arc<Record>]) -> Option<Pin> {
         let streams = records.iter().flat_map(|record| &record.recipe.streams);
-        let streams: BTreeSet<_> = streams.map(|stream| stream.id).collect();
+        self.pin_streams(streams.map(|stream| stream.id).collect()).await
+    }
+
+    pub async fn pin_streams(&self, streams: BTreeSet<StreamId>) -> Option<Pin> {
         self.maintain_cache(move |cache| cache.pin(streams.into_iter())).await
     }
 }

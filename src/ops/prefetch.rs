@@ -1,13 +1,18 @@
 //! `prefetch`: filling the cache, with no destination.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::select::{Query, Selection, resolve, select};
 use crate::digest::Digest;
 use crate::error::{Kind, Result};
 use crate::fetch::{self, FetchJob, Fetcher, Include, Sources, Subset};
+use crate::format::record::Record;
 use crate::names::Candidate;
 use crate::runtime::Operation;
+
+/// Records beyond this many entries in all are read again when needed, normally from the cache.
+const MOST_ENTRIES_HELD: usize = 100_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Prefetched {
@@ -58,30 +63,59 @@ pub async fn prefetch_match(
     fill_cache(&fetcher, &[selection.winner()?], include).await
 }
 
+/// An artifact's record, and what is wanted of it.
+#[derive(Clone)]
+struct Wanted {
+    record: Arc<Record>,
+    subset: Subset,
+}
+
+impl Wanted {
+    async fn read(fetcher: &Fetcher, digest: Digest, include: &Include) -> Result<Self> {
+        let record = fetcher.record(digest).await?;
+        Ok(Self { subset: Subset::choose(fetcher.op(), &record.manifest, include).await?, record })
+    }
+
+    async fn part(&self, fetcher: &Fetcher) -> Arc<Record> {
+        fetch::narrowed(fetcher, &self.record, Some(&self.subset)).await
+    }
+}
+
 async fn fill_cache(
     fetcher: &Arc<Fetcher>,
     digests: &[Digest],
     include: &Include,
 ) -> Result<Prefetched> {
-    let (mut wanted, mut parts) = (Vec::new(), Vec::new());
+    let (mut held, mut entries, mut streams) = (Vec::new(), 0, BTreeSet::new());
     for &digest in digests {
-        let record = fetcher.record(digest).await?;
-        let subset = Some(Subset::choose(fetcher.op(), &record.manifest, include).await?);
-        parts.push(fetch::narrowed(fetcher, &record, subset.as_ref()).await);
-        wanted.push((record, FetchJob { subset, ..FetchJob::default() }));
+        let wanted = Wanted::read(fetcher, digest, include).await?;
+        streams.extend(wanted.part(fetcher).await.recipe.streams.iter().map(|stream| stream.id));
+        entries += wanted.record.manifest.entries().len();
+        held.push((held.is_empty() || entries <= MOST_ENTRIES_HELD).then_some(wanted));
     }
+    let recall = |digest, held: Option<Wanted>| async move {
+        match held {
+            Some(wanted) => Ok(wanted),
+            None => Wanted::read(fetcher, digest, include).await,
+        }
+    };
     // So that no artifact evicts another that was asked for.
-    let pin = fetcher.pin(&parts).await;
-    for ((record, job), part) in wanted.into_iter().zip(&mut parts) {
+    let pin = fetcher.pin_streams(streams).await;
+    for (&digest, held) in digests.iter().zip(&mut held) {
+        let Wanted { record, subset } = recall(digest, held.clone()).await?;
+        let job = FetchJob { subset: Some(subset), ..FetchJob::default() };
         let served = fetch::fetch(fetcher, record, &job).await?;
-        *part = fetch::narrowed(fetcher, &served, job.subset.as_ref()).await;
+        if let Some(wanted) = held {
+            wanted.record = served;
+        }
     }
     drop(pin);
     fetcher.maintain_cache(|cache| cache.trim()).await;
-    let mut is_complete = true;
-    for part in &parts {
-        is_complete = is_complete && fetch::cache_holds(fetcher, part).await;
+    let (mut logical_bytes, mut is_complete) = (0, true);
+    for (&digest, held) in digests.iter().zip(held) {
+        let part = recall(digest, held).await?.part(fetcher).await;
+        is_complete = is_complete && fetch::cache_holds(fetcher, &part).await;
+        logical_bytes += part.manifest.logical_bytes();
     }
-    let logical_bytes = parts.iter().map(|part| part.manifest.logical_bytes()).sum();
     Ok(Prefetched { artifacts: digests.len(), logical_bytes, is_complete })
 }

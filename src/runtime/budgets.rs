@@ -39,7 +39,7 @@ pub struct Budgets {
 impl Budgets {
     pub fn new(limits: &Limits) -> Self {
         let memory_bytes = limits.budget(BUFFER_BYTES, 2);
-        let manifest_bytes = limits.budget(STORED_MANIFEST_BYTES, 8);
+        let manifest_bytes = limits.budget(STORED_MANIFEST_BYTES, 16);
         Self {
             transfers: Arc::new(Semaphore::new(limits.connections)),
             requests: Arc::new(Semaphore::new(limits.connections)),
@@ -137,7 +137,7 @@ mod tests {
 
     #[tokio::test]
     async fn manifests_are_admitted_by_their_size_and_the_largest_alone() {
-        let budgets = Budgets::new(&Limits::of(2, Some(800)));
+        let budgets = Budgets::new(&Limits::of(2, Some(1600)));
         let held = (budgets.stored_manifest(60).await, budgets.stored_manifest(40).await);
         assert!(budgets.stored_manifest(1).now_or_never().is_none());
         drop(held);

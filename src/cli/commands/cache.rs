@@ -84,13 +84,13 @@ impl<'a> Listed<'a> {
     fn of(artifact: &'a CachedArtifact) -> Self {
         let percent = (artifact.share_held * 100.0) as u8;
         Self {
-            manifest: artifact.manifest.digest(),
-            logical_bytes: artifact.manifest.logical_bytes(),
+            manifest: artifact.digest,
+            logical_bytes: artifact.logical_bytes,
             cached_bytes: artifact.cached_bytes,
             percent,
             complete: percent == 100,
             last_used: timestamp(artifact.last_used),
-            profile: artifact.manifest.profile(),
+            profile: artifact.profile.as_ref(),
         }
     }
 }

@@ -1,17 +1,18 @@
 //! The artifacts that a cache knows, and how much of each it holds.
 
-use std::sync::Arc;
 use std::time::SystemTime;
 
 use super::{Cache, layout};
 use crate::digest::Digest;
 use crate::format::intervals::Intervals;
-use crate::format::manifest::Manifest;
 use crate::format::pack::Frame;
 use crate::format::record::Record;
+use crate::profile::Profile;
 
 pub struct CachedArtifact {
-    pub manifest: Arc<Manifest>,
+    pub digest: Digest,
+    pub logical_bytes: u64,
+    pub profile: Option<Profile>,
     /// The frames that hold any of it, as stored. Artifacts may share them.
     pub cached_bytes: u64,
     /// Of its distinct bytes, from 0 to 1.
@@ -27,7 +28,7 @@ impl Cache {
             Some(self.measure(self.record(Digest::from_hex(&name)?)?, last_used))
         });
         let mut found: Vec<_> = found.collect();
-        found.sort_by_key(|it| (std::cmp::Reverse(it.last_used), it.manifest.digest()));
+        found.sort_by_key(|it| (std::cmp::Reverse(it.last_used), it.digest));
         found
     }
 
@@ -42,6 +43,13 @@ impl Cache {
             lacking += length(&used.without(&frames.iter().map(Frame::range).collect()));
         }
         let share_held = 1.0 - lacking as f64 / needed.max(1) as f64;
-        CachedArtifact { manifest: record.manifest, cached_bytes, share_held, last_used }
+        CachedArtifact {
+            digest: record.digest(),
+            logical_bytes: record.manifest.logical_bytes(),
+            profile: record.manifest.profile().cloned(),
+            cached_bytes,
+            share_held,
+            last_used,
+        }
     }
 }

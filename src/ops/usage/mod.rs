@@ -19,7 +19,7 @@ use crate::runtime::Operation;
 use crate::store::{Store, StoreHandle};
 
 /// A decoded record is far larger than its summary.
-const RECORDS_AT_ONCE: usize = 8;
+const RECORD_BYTES_AT_ONCE: u64 = 8 << 20;
 
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 pub struct Sizes {
@@ -156,7 +156,7 @@ async fn summaries(
             Err(error) => Err(error),
         }
     };
-    let read: Vec<_> =
-        stream::iter(digests).map(read).buffered(RECORDS_AT_ONCE).try_collect().await?;
+    let at_once = store.at_once(RECORD_BYTES_AT_ONCE, records.values().copied());
+    let read: Vec<_> = stream::iter(digests).map(read).buffered(at_once).try_collect().await?;
     Ok(read.into_iter().flatten().collect())
 }
