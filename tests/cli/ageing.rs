@@ -53,6 +53,22 @@ fn lone_matches_are_declined_once_and_for_all() {
 }
 
 #[test]
+fn lone_matches_that_kept_their_order_are_declined_only_once_too() {
+    let sandbox = Sandbox::new();
+    let (original, mut content) = (random(1, 12 * MIB), random(2, 12 * MIB));
+    for at in (0..content.len()).step_by(256 * KIB) {
+        content[at..at + 24 * KIB].copy_from_slice(&original[at..at + 24 * KIB]);
+    }
+    push(&sandbox, &original);
+    push(&sandbox, &content);
+    assert_eq!(push_again_with_a_profile(&sandbox), 0);
+    assert!(pull(&sandbox).0 < content.len() * 105 / 100);
+    content[MIB / 3] ^= 1;
+    assert!(push(&sandbox, &content) < 20 * KIB);
+    assert!(pull(&sandbox).0 < content.len() * 105 / 100);
+}
+
+#[test]
 fn a_tree_that_the_store_holds_is_not_uploaded_however_it_lies() {
     let sandbox = Sandbox::new();
     for n in 0..20 {

@@ -52,9 +52,11 @@ struct Slot {
 }
 
 impl Slot {
-    fn note_match(&mut self, chunk: u16) {
-        let is_in_order = std::mem::replace(&mut self.last_match, chunk) <= chunk;
-        self.streak = if is_in_order { self.streak.saturating_add(1) } else { self.streak / 2 };
+    /// Returns whether `chunk` is the very next one after the last match.
+    fn note_match(&mut self, chunk: u16) -> bool {
+        let last = std::mem::replace(&mut self.last_match, chunk);
+        self.streak = if last <= chunk { self.streak.saturating_add(1) } else { self.streak / 2 };
+        chunk.checked_sub(1) == Some(last)
     }
 }
 
@@ -100,8 +102,9 @@ impl ChunkTables {
     }
 
     /// Where a chunk is stored. Of several copies, the one after the last chunk found keeps extents
-    /// long. Failing that, the table that has best followed the tree's order is taken: if matches
-    /// were declined before, that is the pack that gathered them, and not their scattered sources.
+    /// long. Failing that, a table that resumes where it left off is taken, and then the one that has
+    /// best followed the tree's order: if matches were declined before, that is the pack that gathered
+    /// them, and not their scattered sources.
     pub fn find(&mut self, fingerprint: Checksum, len: u16, among: Among) -> Option<ChunkLocation> {
         let following = self.following(self.last_found, fingerprint, len);
         let mut best = None;
@@ -110,8 +113,9 @@ impl ChunkTables {
                 && let Some(slot) = &mut self.slots[usize::from(handle.table)]
                 && (among == Among::All || slot.table.pack.is_none())
             {
-                slot.note_match(handle.chunk);
-                let merit = (following == Some(handle), slot.streak, slot.table.chunks.len());
+                let resumes = slot.note_match(handle.chunk);
+                let merit =
+                    (following == Some(handle), resumes, slot.streak, slot.table.chunks.len());
                 if best.is_none_or(|(highest, _)| merit > highest) {
                     best = Some((merit, handle));
                 }
