@@ -11,8 +11,8 @@ use crate::format::record::Record;
 use crate::names::Candidate;
 use crate::runtime::Operation;
 
-/// Records beyond this many entries in all are read again when needed, normally from the cache.
-const MOST_ENTRIES_HELD: usize = 100_000;
+/// Records beyond this much of manifests' JSON are read again when needed, normally from the cache.
+const MANIFEST_BYTES_HELD: usize = 16 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Prefetched {
@@ -86,12 +86,12 @@ async fn fill_cache(
     digests: &[Digest],
     include: &Include,
 ) -> Result<Prefetched> {
-    let (mut held, mut entries, mut streams) = (Vec::new(), 0, BTreeSet::new());
+    let (mut held, mut bytes, mut streams) = (Vec::new(), 0, BTreeSet::new());
     for &digest in digests {
         let wanted = Wanted::read(fetcher, digest, include).await?;
         streams.extend(wanted.part(fetcher).await.recipe.streams.iter().map(|stream| stream.id));
-        entries += wanted.record.manifest.entries().len();
-        held.push((held.is_empty() || entries <= MOST_ENTRIES_HELD).then_some(wanted));
+        bytes += wanted.record.manifest.json_len();
+        held.push((held.is_empty() || bytes <= MANIFEST_BYTES_HELD).then_some(wanted));
     }
     let recall = |digest, held: Option<Wanted>| async move {
         match held {

@@ -169,7 +169,7 @@ impl Manifest {
         }
     }
 
-    pub(super) fn json_len(&self) -> usize {
+    pub fn json_len(&self) -> usize {
         self.json_len
     }
 

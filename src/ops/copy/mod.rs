@@ -16,7 +16,6 @@ use self::copier::{Copier, Job, is_about_one_artifact};
 use self::survey::TargetSurvey;
 use self::target::CopyTarget;
 use self::turns::{Stamps, in_turns};
-use super::gc::RECORD_BYTES_AT_ONCE;
 use super::refs::Recency;
 use crate::digest::Digest;
 use crate::error::{Error, Kind, Result};
@@ -28,6 +27,8 @@ use crate::store::{Found, PACK_BYTES_AT_ONCE, Store, StoreHandle};
 use crate::text::counted;
 
 const NAMES_IN_ERROR: usize = 20;
+/// As stored. Each artifact under way holds its record decoded, at up to 32 times that size.
+const RECORD_BYTES_AT_ONCE: u64 = 2 << 20;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Copied {
@@ -107,7 +108,6 @@ pub async fn copy(
         from.artifact_keys(wanted.keys().copied()),
         TargetSurvey::take(to, &wanted)
     )?;
-    // Each artifact under way holds a decoded record.
     let records = sources.values().chain(survey.artifacts()).flat_map(|keys| &keys.records);
     let at_once = to.at_once(RECORD_BYTES_AT_ONCE, records.map(|record| record.size));
     let target = CopyTarget::new(to, survey.packs.iter().map(|(&id, pack)| (id, pack.size)));

@@ -16,7 +16,7 @@ use std::time::Duration;
 
 pub use repack::{is_worth_rewriting, with_padding};
 pub use report::GcReport;
-pub use snapshot::{RECORD_BYTES_AT_ONCE, RecordSummary};
+pub use snapshot::RecordSummary;
 
 use self::marking::Marking;
 use self::plan::{GcPlan, Purpose};
