@@ -1,4 +1,4 @@
-//! File locks, free space, write-back and closing. The only module that uses `fs2`, so that it is easy to replace.
+//! File locks, free space, holes, write-back and closing. The only module that uses `fs2`, so that it is easy to replace.
 
 use std::fs::File;
 use std::io;
@@ -11,6 +11,13 @@ use rustix::fs::{Advice, AtFlags, CWD, Timespec, Timestamps};
 use rustix::process::{Resource, getrlimit};
 
 const OVERLAYFS_MAGIC: u32 = 0x794c_7630;
+/// Others may be wrong about holes, as some releases of ZFS are in a file that was just written.
+const MAGICS_WITH_TRUE_HOLES: [u32; 4] = [
+    libc::EXT4_SUPER_MAGIC as u32,
+    libc::XFS_SUPER_MAGIC as u32,
+    libc::BTRFS_SUPER_MAGIC as u32,
+    libc::TMPFS_MAGIC as u32,
+];
 
 /// Takes the exclusive lock on `file` unless it is held. The kernel releases it when the file is
 /// closed, so a killed process leaves no stale lock.
@@ -149,9 +156,27 @@ pub fn await_write_back(file: &File) -> io::Result<()> {
     }
 }
 
+fn filesystem_magic(file: &File) -> Option<u32> {
+    rustix::fs::fstatfs(file).ok().map(|found| found.f_type as u32)
+}
+
+/// The length of the hole at `offset`, or 0. Reading one would fill the page cache with zeros.
+///
+/// The next hole is not looked for: that takes as long as the data before it, on every call.
+pub fn hole_len(file: &File, offset: u64) -> u64 {
+    if !filesystem_magic(file).is_some_and(|magic| MAGICS_WITH_TRUE_HOLES.contains(&magic)) {
+        return 0;
+    }
+    match rustix::fs::seek(file, rustix::fs::SeekFrom::Data(offset)) {
+        Ok(data) => data.saturating_sub(offset),
+        Err(rustix::io::Errno::NXIO) => u64::MAX,
+        Err(_) => 0,
+    }
+}
+
 /// False where `sync_file_range` is missing, and on overlayfs, where it succeeds and does nothing.
 fn sync_range(file: &File, range: &Range<u64>, flags: libc::c_uint) -> io::Result<bool> {
-    if rustix::fs::fstatfs(file).is_ok_and(|found| found.f_type as u32 == OVERLAYFS_MAGIC) {
+    if filesystem_magic(file) == Some(OVERLAYFS_MAGIC) {
         return Ok(false);
     }
     let (offset, len) = (range.start as i64, (range.end - range.start) as i64);

@@ -11,6 +11,7 @@ use sha2::{Digest as _, Sha256};
 
 use super::hashing::{HashableFiles, hash_files};
 use crate::digest::{Digest, FileHash};
+use crate::disk;
 use crate::error::{Error, IoContext, Kind, Result};
 use crate::format::manifest::{Entry, Manifest, Node};
 use crate::profile::Profile;
@@ -85,7 +86,7 @@ impl SourceFile {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Err(self.changed()),
             opened => opened.at("read", &self.path)?,
         };
-        let hole_len = if self.is_sparse { hole_len(&file, offset) } else { 0 };
+        let hole_len = if self.is_sparse { disk::hole_len(&file, offset) } else { 0 };
         let (hole, data) = buf.split_at_mut(hole_len.min(buf.len() as u64) as usize);
         hole.fill(0);
         let read = file.read_exact_at(data, offset + hole.len() as u64);
@@ -99,17 +100,6 @@ impl SourceFile {
     pub fn changed(&self) -> Error {
         Error::invalid(format!("{} changed while it was read", escaped(self.path.display())))
             .hint("wait until whatever writes it has finished, then try again")
-    }
-}
-
-/// The length of the hole at `offset`, or 0. Reading one would fill the page cache with zeros.
-///
-/// The next hole is not looked for: that takes as long as the data before it, on every call.
-fn hole_len(file: &File, offset: u64) -> u64 {
-    match rustix::fs::seek(file, rustix::fs::SeekFrom::Data(offset)) {
-        Ok(data) => data.saturating_sub(offset),
-        Err(rustix::io::Errno::NXIO) => u64::MAX,
-        Err(_) => 0,
     }
 }
 
