@@ -97,7 +97,7 @@ fn each_concern_stays_where_it_belongs() {
         ("env::var", &["cli/", "backend/s3/environment.rs"]),
         ("clap::", &["cli/"]),
         ("serde_yaml", &["profile/yaml.rs"]),
-        ("fs2::", &["disk.rs"]),
+        ("fs2::", &["disk/mod.rs"]),
         ("kube::", &["cli/", "agent/", "controller/", "kubernetes/"]),
         ("rand::rng()", &["runtime/"]),
         ("spawn_blocking", &[]),

@@ -15,7 +15,7 @@ use rustix::fs::{Advice, fadvise};
 use super::base::Base;
 use super::read_plan::{LocalSource, ReadPlan};
 use crate::diff::moves::{Move, SHORTEST_MOVE, block_moves, in_order, moved_bytes, shifts};
-use crate::disk::{await_write_back, start_write_back};
+use crate::disk::{ReadBuffer, await_write_back, start_write_back};
 use crate::error::Result;
 use crate::format::intervals::merge;
 use crate::format::record::Record;
@@ -223,7 +223,7 @@ fn edit(
 /// Puts a sparse file at `path` with only `ranges` of `old`, for the fetch to read them from.
 fn leave_stand_in(old: &File, ranges: &[Range<u64>], path: &Path) -> io::Result<()> {
     let stand_in = File::create_new(path)?;
-    let (mut buffer, mut unwritten) = (vec![0; 256 << 10], 0);
+    let (mut buffer, mut unwritten) = (ReadBuffer::zeroed(256 << 10), 0);
     for range in ranges {
         for offset in range.clone().step_by(buffer.len()) {
             let len = buffer.len().min((range.end - offset) as usize);

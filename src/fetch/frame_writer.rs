@@ -10,6 +10,7 @@ use super::joiner::{BLOCK_BYTES, BUFFER_BYTES, Decoded, Joiner};
 use super::read_plan::{FrameUse, LocalPiece, LocalSource, Piece};
 use super::{Fetcher, Output};
 use crate::digest::StreamId;
+use crate::disk::ReadBuffer;
 use crate::error::{Error, Result};
 use crate::format::pack::{Frame, PackId, PackedFrame};
 use crate::node::cache::ReadFault;
@@ -37,8 +38,8 @@ pub struct FrameWriter {
 }
 
 thread_local! {
-    static DECODED: RefCell<Vec<u8>> = RefCell::new(vec![0; BUFFER_BYTES]);
-    static CACHED: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
+    static DECODED: RefCell<ReadBuffer> = RefCell::new(ReadBuffer::zeroed(BUFFER_BYTES));
+    static CACHED: RefCell<ReadBuffer> = RefCell::default();
 }
 
 impl FrameWriter {

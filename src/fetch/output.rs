@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 use parking_lot::Mutex;
 
 use crate::diff::FilePosition;
+use crate::disk::ReadBuffer;
 use crate::error::Result;
 use crate::format::record::Record;
 use crate::format::span::{SPAN_BYTES, SpanHash, hash_span, span_count, span_range};
@@ -37,7 +38,7 @@ pub struct Output {
 }
 
 thread_local! {
-    static READ_BACK: RefCell<Vec<u8>> = RefCell::new(vec![0; LONGEST_READ]);
+    static READ_BACK: RefCell<ReadBuffer> = RefCell::new(ReadBuffer::zeroed(LONGEST_READ));
 }
 
 impl Output {

@@ -5,6 +5,7 @@ use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 
 use crate::digest::FileHash;
+use crate::disk::ReadBuffer;
 use crate::error::Result;
 use crate::format::span::{SPAN_BYTES, SpanHash, SpanHasher, merge_spans, span_count, span_range};
 use crate::runtime::Operation;
@@ -83,7 +84,7 @@ fn run(
     files: &impl HashableFiles,
     job: Vec<SpanIndex>,
 ) -> Result<Vec<(usize, Option<SpanHash>)>> {
-    let mut buffer = vec![0; BUFFER_BYTES as usize];
+    let mut buffer = ReadBuffer::zeroed(BUFFER_BYTES as usize);
     let mut hash = |SpanIndex { file, number }| {
         let size = files.size(file);
         let range = span_range(size, number);

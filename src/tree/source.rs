@@ -11,7 +11,7 @@ use sha2::{Digest as _, Sha256};
 
 use super::hashing::{HashableFiles, hash_files};
 use crate::digest::{Digest, FileHash};
-use crate::disk;
+use crate::disk::{self, ReadBuffer};
 use crate::error::{Error, IoContext, Kind, Result};
 use crate::format::manifest::{Entry, Manifest, Node};
 use crate::profile::Profile;
@@ -137,7 +137,7 @@ pub fn digest_file(path: &Path) -> Result<Digest> {
         return Err(Error::invalid(format!("{} is not a file", escaped(path.display())))
             .hint("name a file or a folder"));
     }
-    let (mut hasher, mut buffer) = (Sha256::new(), vec![0; 256 << 10]);
+    let (mut hasher, mut buffer) = (Sha256::new(), ReadBuffer::zeroed(256 << 10));
     loop {
         match file.read(&mut buffer) {
             Ok(0) => break,

@@ -34,7 +34,7 @@ pub use pin::Pin;
 pub use survey::{CacheStatus, Pruned};
 
 use crate::digest::{Digest, StreamId};
-use crate::disk::{self, Space};
+use crate::disk::{self, ReadBuffer, Space};
 use crate::error::Result;
 use crate::format::codec::MAX_STORED_FRAME_BYTES;
 use crate::format::manifest::Manifest;
@@ -79,6 +79,7 @@ impl ReadFault {
             Some(libc::EIO | libc::EBADMSG | libc::EUCLEAN | libc::ELOOP | libc::EAGAIN) => {
                 Self::Damaged
             }
+            None if error.kind() == io::ErrorKind::UnexpectedEof => Self::Damaged,
             _ => Self::OutOfReach,
         }
     }
@@ -141,21 +142,11 @@ impl Cache {
         &self,
         stream: StreamId,
         frame: &Frame,
-        buf: &mut Vec<u8>,
+        buf: &mut ReadBuffer,
     ) -> Result<(), ReadFault> {
         let file = folder::open(&self.layout.frame(stream, frame)).map_err(ReadFault::of)?;
-        let len = frame.stored_len as usize;
-        buf.clear();
-        buf.reserve(len);
-        while buf.len() < len {
-            match rustix::io::read(&file, rustix::buffer::spare_capacity(buf)) {
-                Ok(1..) | Err(rustix::io::Errno::INTR) => {}
-                Ok(0) => return Err(ReadFault::Damaged),
-                Err(error) => return Err(ReadFault::of(error.into())),
-            }
-        }
-        buf.truncate(len);
-        Ok(())
+        buf.set_len(frame.stored_len as usize);
+        (&file).read_exact(buf).map_err(ReadFault::of)
     }
 
     /// Keeps a frame that the caller has verified, if room can be made. Call it on the disk pool.

@@ -78,15 +78,15 @@ fn record() -> Record {
 fn a_frame_is_listed_read_repaired_and_discarded() {
     let dir = tempdir().unwrap();
     let cache = open(&dir, None);
-    let (frame, mut buf) = (Frame::of(7, 6, CONTENT), vec![9; 100]);
+    let (frame, mut buf) = (Frame::of(7, 6, CONTENT), ReadBuffer::zeroed(100));
     cache.keep(stream(1), &frame, CONTENT);
     assert_eq!(cache.frames(stream(1)), [frame]);
-    assert!(cache.read(stream(1), &frame, &mut buf).is_ok() && buf == CONTENT);
+    assert!(cache.read(stream(1), &frame, &mut buf).is_ok() && *buf == *CONTENT);
 
     fs::write(cache.layout.frame(stream(1), &frame), "cut").unwrap();
     assert_eq!(cache.read(stream(1), &frame, &mut buf), Err(ReadFault::Damaged));
     cache.keep(stream(1), &frame, CONTENT);
-    assert!(cache.read(stream(1), &frame, &mut buf).is_ok() && buf == CONTENT);
+    assert!(cache.read(stream(1), &frame, &mut buf).is_ok() && *buf == *CONTENT);
 
     cache.discard(stream(1), &frame);
     assert_eq!(cache.frames(stream(1)), []);
@@ -374,9 +374,9 @@ fn the_released_layout_is_still_read_and_written() {
     };
     assert_eq!(names(dir.path()), names(&fixture));
 
-    let (released, mut buf) = (Cache::peek(&Runtime::seeded(1), &fixture), Vec::new());
+    let (released, mut buf) = (Cache::peek(&Runtime::seeded(1), &fixture), ReadBuffer::default());
     assert_eq!(released.frames(stream(1)), [frame]);
-    assert!(released.read(stream(1), &frame, &mut buf).is_ok() && buf == stored);
+    assert!(released.read(stream(1), &frame, &mut buf).is_ok() && *buf == *stored);
     assert_eq!(released.manifest(record.digest(), Arc::new), Some(record.manifest.clone()));
     assert_eq!(released.record(record.digest()), Some(record));
 }

@@ -12,6 +12,7 @@ use tokio::time::{Instant, timeout};
 use super::metrics::Metrics;
 use super::origin::{PendingFrame, ReadFrames, ReadThrough};
 use super::wire::{ABSENT, PRESENT, Request, WAIT};
+use crate::disk::ReadBuffer;
 use crate::format::pack::{Frame, PackId, PackedFrame};
 use crate::node::cache::{Cache, ReadFault};
 use crate::runtime::Runtime;
@@ -126,9 +127,9 @@ impl Answer {
     async fn cached(&self, frame: Frame) -> Option<Bytes> {
         let (source, stream) = (self.source.clone(), self.pack.stream);
         let read = self.source.runtime.cpu().run(move || {
-            let mut stored = Vec::new();
+            let mut stored = ReadBuffer::default();
             match source.cache.read(stream, &frame, &mut stored) {
-                Ok(()) if frame.matches(&stored) => return Some(stored.into()),
+                Ok(()) if frame.matches(&stored) => return Some(Bytes::from_owner(stored)),
                 Err(ReadFault::OutOfReach) => return None,
                 Ok(()) | Err(ReadFault::Damaged) => {}
             }

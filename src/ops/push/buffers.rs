@@ -6,12 +6,14 @@ use std::sync::Arc;
 use bytes::Bytes;
 use parking_lot::Mutex;
 
+use crate::disk::ReadBuffer;
+
 /// Reusable buffers. One returns to the pool when the last slice of it is dropped.
 #[derive(Clone, Default)]
-pub struct BufferPool(Arc<Mutex<Vec<Vec<u8>>>>);
+pub struct BufferPool(Arc<Mutex<Vec<ReadBuffer>>>);
 
 pub struct PooledBuffer {
-    pub bytes: Vec<u8>,
+    pub bytes: ReadBuffer,
     pool: BufferPool,
 }
 
@@ -20,7 +22,7 @@ impl BufferPool {
     pub fn lend(&self, len: usize) -> PooledBuffer {
         // The buffer returned last is the likeliest to be in the CPU cache.
         let spare = self.0.lock().pop().filter(|spare| spare.len() >= len);
-        PooledBuffer { bytes: spare.unwrap_or_else(|| vec![0; len]), pool: self.clone() }
+        PooledBuffer { bytes: spare.unwrap_or_else(|| ReadBuffer::zeroed(len)), pool: self.clone() }
     }
 }
 

@@ -1,5 +1,7 @@
 //! File locks, free space, holes, write-back and closing. The only module that uses `fs2`, so that it is easy to replace.
 
+mod read_buffer;
+
 use std::fs::File;
 use std::io;
 use std::iter::Sum;
@@ -9,6 +11,8 @@ use std::path::Path;
 
 use rustix::fs::{Advice, AtFlags, CWD, Timespec, Timestamps};
 use rustix::process::{Resource, getrlimit};
+
+pub use self::read_buffer::ReadBuffer;
 
 const OVERLAYFS_MAGIC: u32 = 0x794c_7630;
 /// Others may be wrong about holes, as some releases of ZFS are in a file that was just written.
