@@ -6,7 +6,7 @@ from itertools import groupby
 
 from results import Ratio
 
-WIDTH, LEFT, RIGHT, TOP = 960, 410, 890, 92
+WIDTH, LEFT, RIGHT, TOP = 880, 310, 810, 92
 BAR, ROW = 14, 46
 INK, FAINT, GRID = "#1f2328", "#656d76", "#e3e6ea"
 UNSYNCED, SYNCED = "#8dbbe8", "#1f62a8"
