@@ -19,6 +19,17 @@ fn unshare(flags: libc::c_int) {
     assert_eq!(unsafe { libc::unshare(flags) }, 0, "{}", Error::last_os_error());
 }
 
+/// Keeps the files that `work` opens from commands that other tests are starting. Until such a command
+/// runs, it holds every descriptor of ours, and so keeps a mount busy or a base from being edited.
+pub fn with_own_descriptors<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    on_own_thread(|| {
+        // SAFETY: this closes only the new thread's copies, and `work` uses no descriptor from outside.
+        // Before Linux 5.9 it fails, and the table stays shared.
+        unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_UNSHARE) };
+        work()
+    })
+}
+
 /// Mounts that only `work` and its commands see, and that end with it. Needs root.
 pub fn with_mounts(sandbox: &Sandbox, work: impl FnOnce(&dyn Fn(&str)) + Send) {
     on_own_thread(|| {

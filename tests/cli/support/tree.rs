@@ -5,6 +5,8 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use super::kernel::with_own_descriptors;
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Node {
     Folder { mode: u32 },
@@ -41,7 +43,7 @@ pub fn snapshot(root: &Path) -> BTreeMap<PathBuf, Node> {
         };
         (path.strip_prefix(root).unwrap().to_owned(), node)
     };
-    walk(root).into_iter().map(describe).collect()
+    with_own_descriptors(|| walk(root).into_iter().map(describe).collect())
 }
 
 /// Compares paths, bytes, modes and link targets.
